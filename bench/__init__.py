@@ -1,0 +1,1 @@
+"""Strop against its peers on the reference workloads. Run `python -m bench --help`."""

@@ -1,0 +1,75 @@
+"""Races Strop against its peers, in fp32, on Linux. Only ratios within one run are comparable.
+
+Columns:
+  Median, p50   the median over rounds of a round's median latency
+  Spread        the interquartile range of the rounds' medians, relative to the median
+  First result  from the built eager model to the first output; imports excluded, caches cold
+  Peak RSS      of the contestant's process, including torch, the eager model and conversion,
+                but not the compilers that it starts
+  Max error     the largest difference from eager, relative to the output's largest value
+"""
+
+import argparse
+import os
+from pathlib import Path
+
+from bench.contestants import CONTESTANTS
+from bench.job import Setup
+from bench.race import race
+from bench.report import Machine, Table, to_json
+from bench.workloads import INFERENCE
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected at least 1, found {text}")
+    return int(text)
+
+
+def counts(text: str) -> list[int]:
+    return [positive(part) for part in text.split(",")]
+
+
+def names(text: str) -> list[str]:
+    return list(dict.fromkeys(text.split(",")))
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        "python -m bench", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument
+    add("workloads", nargs="*", default=[*INFERENCE], help=f"default: {' '.join(INFERENCE)}")
+    add("--only", type=names, default=[*CONTESTANTS], help=f"default: {','.join(CONTESTANTS)}")
+    add("--rounds", type=positive, default=10, help="turns for each contestant (default: 10)")
+    add("--seconds", type=positive, default=10, help="for all turns of a workload (default: 10)")
+    add("--threads", type=positive, default=len(os.sched_getaffinity(0)), help="default: all cores")
+    add("--callers", type=counts, metavar="N,M", help="measure throughput with N calling threads")
+    add("--json", type=Path, metavar="FILE", help="also write the results, round by round, here")
+    args = parser.parse_args()
+    for chosen, known in ((args.workloads, INFERENCE), (args.only, CONTESTANTS)):
+        if unknown := [name for name in chosen if name not in known]:
+            parser.error(f"unknown name {unknown[0]!r}; expected one of {', '.join(known)}")
+    if args.json and not args.json.parent.is_dir():
+        parser.error(f"--json: no folder {args.json.parent}")
+    return args
+
+
+def main() -> None:
+    args = parse_arguments()
+    contestants = [CONTESTANTS[name] for name in args.only]
+    machine = Machine.describe(args.threads)
+    print(machine.markdown(), flush=True)
+    tables = []
+    for name in args.workloads:
+        for callers in args.callers or [None]:
+            setup = Setup(args.threads, callers or 1)
+            results = race(INFERENCE[name], contestants, setup, args.rounds, args.seconds)
+            tables.append(Table(name, callers, results))
+            print(f"\n{tables[-1].markdown()}", flush=True)
+            if args.json:  # After every race, so that an interrupted run keeps what it measured.
+                args.json.write_text(to_json(machine, tables))
+
+
+if __name__ == "__main__":
+    main()

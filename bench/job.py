@@ -1,0 +1,55 @@
+"""What a worker process is asked to do: one workload, on one contestant, with one setup.
+
+These are pickled, so their callables are classes, module-level functions or partials, not lambdas.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+Inputs = tuple[Any, ...]  # The model's positional arguments.
+Call = Callable[[], Any]  # Runs the model once on those arguments and returns its output.
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: Callable[[], nn.Module]
+    inputs: Callable[[], Inputs]
+    contestants: tuple[str, ...] | None = None  # The only ones that apply; None means all.
+
+    def admits(self, contestant: str) -> bool:
+        return self.contestants is None or contestant in self.contestants
+
+    def build(self) -> tuple[nn.Module, Inputs]:
+        """The model in eval mode and its inputs, identical in every process."""
+        torch.manual_seed(0)
+        model = self.model().eval()
+        torch.manual_seed(1)
+        return model, self.inputs()
+
+
+@dataclass(frozen=True)
+class Setup:
+    threads: int  # The intra-op thread count that every contestant is given.
+    callers: int = 1  # Python threads that call the model at once.
+
+
+@dataclass(frozen=True)
+class Contestant:
+    name: str
+    # Converts the eager model and returns one call for each caller.
+    prepare: Callable[[nn.Module, Inputs, Setup], list[Call]]
+    # Modules imported before the clock for the first result starts.
+    imports: tuple[str, ...] = ()
+    # Given the model after the first calls; raises if they did not run the way they should have.
+    verify: Callable[[nn.Module], None] | None = None
+
+
+@dataclass(frozen=True)
+class Job:
+    workload: Workload
+    contestant: Contestant
+    setup: Setup

@@ -1,0 +1,107 @@
+"""The reference workloads: real architectures with seeded random weights, so nothing is downloaded.
+
+Speed targets are stated on these. They are examples of their kinds: nothing in the
+product may recognise them by name or by shape.
+"""
+
+from functools import partial
+from itertools import pairwise
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from bench.job import Workload
+
+
+class Ranker(nn.Module):
+    """DLRM at the Criteo Kaggle shape: 13 dense features, 26 tables, dot interaction."""
+
+    def __init__(self, rows: int = 100_000, width: int = 16) -> None:
+        super().__init__()
+        self.rows = rows
+        self.tables = nn.ModuleList(nn.Embedding(rows, width) for _ in range(26))
+        self.bottom = nn.Sequential(*_layers(13, 512, 256, 64, width))
+        self.top = nn.Sequential(*_layers(width + 351, 512, 256), nn.Linear(256, 1))
+        row, column = torch.tril_indices(27, 27, -1)
+        self.register_buffer("pairs", row * 27 + column)
+
+    def forward(self, dense: Tensor, ids: Tensor) -> Tensor:
+        x = self.bottom(torch.log1p(dense.clamp(min=0)))
+        bags = [table(ids[:, k] % self.rows).sum(1) for k, table in enumerate(self.tables)]
+        z = torch.stack([x, *bags], 1)
+        dots = torch.bmm(z, z.transpose(1, 2)).flatten(1).index_select(1, self.pairs)
+        return torch.sigmoid(self.top(torch.cat([x, dots], 1)))
+
+
+class Embedder(nn.Module):
+    """The architecture of all-MiniLM-L6-v2, with its masked mean pooling."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        config = transformers.BertConfig(
+            hidden_size=384, num_hidden_layers=6, num_attention_heads=12, intermediate_size=1536
+        )
+        self.bert = transformers.BertModel(config, add_pooling_layer=False)
+
+    def forward(self, ids: Tensor, mask: Tensor) -> Tensor:
+        hidden = self.bert(input_ids=ids, attention_mask=mask).last_hidden_state
+        weights = mask.unsqueeze(-1).to(hidden.dtype)
+        return nn.functional.normalize((hidden * weights).sum(1) / weights.sum(1), dim=1)
+
+
+class ResNet18(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        config = transformers.ResNetConfig(
+            layer_type="basic", depths=[2] * 4, hidden_sizes=[64, 128, 256, 512], num_labels=1000
+        )
+        self.net = transformers.ResNetForImageClassification(config)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.net(images).logits
+
+
+class Prompter(nn.Module):
+    """The architecture of distilgpt2: next-token logits for a prompt."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.lm = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=6, use_cache=False))
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return self.lm(input_ids=ids, logits_to_keep=1).logits
+
+
+def _layers(*widths: int) -> list[nn.Module]:
+    return [layer for a, b in pairwise(widths) for layer in (nn.Linear(a, b), nn.ReLU())]
+
+
+def text(batch: int, length: int, ragged: bool = False) -> tuple[Tensor, ...]:
+    lengths = torch.randint(8, length + 1, (batch,)) if ragged else torch.full((batch,), length)
+    lengths[0] = length
+    mask = torch.arange(length) < lengths[:, None]
+    return torch.randint(1000, 30000, (batch, length)), mask.long()
+
+
+def clicks(batch: int) -> tuple[Tensor, ...]:
+    return torch.rand(batch, 13) * 100, torch.randint(0, 2**40, (batch, 26, 4))
+
+
+def images(batch: int) -> tuple[Tensor, ...]:
+    return (torch.randn(batch, 3, 224, 224),)
+
+
+def prompt(batch: int, length: int) -> tuple[Tensor, ...]:
+    return (torch.randint(0, 50000, (batch, length)),)
+
+
+INFERENCE: dict[str, Workload] = {
+    "ranker-b1": Workload(Ranker, partial(clicks, 1)),
+    "ranker-b128": Workload(Ranker, partial(clicks, 128)),
+    "minilm-1x16": Workload(Embedder, partial(text, 1, 16)),
+    "minilm-1x128": Workload(Embedder, partial(text, 1, 128)),
+    "minilm-16x128-ragged": Workload(Embedder, partial(text, 16, 128, ragged=True)),
+    "resnet18-b1": Workload(ResNet18, partial(images, 1)),
+    "gpt2-1x32": Workload(Prompter, partial(prompt, 1, 32)),
+}
