@@ -1,0 +1,75 @@
+cmake_minimum_required(VERSION 3.22)
+project(strop LANGUAGES CXX)
+
+option(STROP_PYTHON "Build the Python extension, against the installed torch" OFF)
+option(STROP_TESTS "Build the engine's tests" OFF)
+option(STROP_WERROR "Treat warnings as errors" OFF)
+set(STROP_SANITIZE "" CACHE STRING "Sanitizers for the engine and its tests, as for -fsanitize=")
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+find_program(STROP_CCACHE ccache)
+if(STROP_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${STROP_CCACHE})
+endif()
+
+include(cmake/dependencies.cmake)
+
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -Wno-psabi)
+if(STROP_WERROR)
+  add_compile_options(-Werror)
+endif()
+if(STROP_SANITIZE)
+  add_compile_options(-fsanitize=${STROP_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  add_link_options(-fsanitize=${STROP_SANITIZE})
+endif()
+
+# Each folder of src is a layer, which may use the layers that it links to and no others.
+function(strop_layer name)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/${name}/*.cpp)
+  add_library(strop_${name} STATIC ${sources})
+  target_include_directories(strop_${name} PUBLIC src)
+  target_link_libraries(strop_${name} PUBLIC ${ARGN})
+endfunction()
+
+strop_layer(base Threads::Threads)
+strop_layer(kernels strop_base hwy::hwy)
+strop_layer(graph strop_base)
+strop_layer(ops strop_graph strop_kernels)
+strop_layer(runtime strop_ops)
+strop_layer(passes strop_runtime)
+
+# Vectors must have a fixed size, which rules out SVE and RVV. The other targets add build time and
+# no speed. Products are contracted only where a kernel asks, so that chains round as eager's do.
+set(STROP_UNUSED_TARGETS "(HWY_SSSE3|HWY_SSE4|HWY_AVX3_DL|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128|HWY_RVV)")
+target_compile_definitions(strop_kernels PUBLIC "HWY_DISABLED_TARGETS=${STROP_UNUSED_TARGETS}")
+target_compile_options(strop_kernels PRIVATE -ffp-contract=off -fno-math-errno -fno-strict-aliasing)
+
+if(STROP_PYTHON)
+  include(cmake/torch.cmake)
+  strop_layer(torch strop_passes strop_libtorch)
+
+  file(GLOB sources CONFIGURE_DEPENDS src/python/*.cpp)
+  Python_add_library(_C MODULE WITH_SOABI ${sources})
+  target_link_libraries(_C PRIVATE strop_torch ${STROP_TORCH_DIR}/lib/libtorch_python.so)
+  # Importing torch first loads its libraries, wherever they are.
+  set_target_properties(_C PROPERTIES SKIP_BUILD_RPATH ON)
+  file(CONFIGURE OUTPUT _built_for.py CONTENT "TORCH = \"${STROP_TORCH_VERSION}\"\n")
+  install(TARGETS _C DESTINATION strop)
+  install(FILES ${CMAKE_BINARY_DIR}/_built_for.py DESTINATION strop)
+endif()
+
+if(STROP_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

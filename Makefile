@@ -1,0 +1,82 @@
+# `make demo` and `make test` do all their own set-up on Debian or Ubuntu.
+PYTHON ?= python3
+LLVM ?= 22
+BIN := $(CURDIR)/.venv/bin
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
+PACKAGES := g++ cmake ninja-build ccache git python3-dev python3-venv libhwy-dev libgtest-dev
+SOURCES := $(shell find src cmake -type f) CMakeLists.txt pyproject.toml
+CXX_FILES := $(shell find src tests/cpp -name '*.cpp' -o -name '*.h')
+
+# Lets checkouts in different folders share compiled objects.
+export CCACHE_BASEDIR := $(CURDIR)
+
+.PHONY: setup demo test test-cpp test-sanitizers test-python lint format bench clean
+.NOTPARALLEL:
+
+setup: build/installed
+
+build/packages: Makefile
+	scripts/install-packages $(PACKAGES)
+	mkdir -p build && touch $@
+
+.venv/bin/uv: | build/packages
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet uv
+
+# One file for each dependency group of pyproject.toml.
+.venv/group-%: pyproject.toml .venv/bin/uv
+	$(INSTALL) --group $*
+	touch $@
+
+build/installed: build/packages .venv/group-build $(SOURCES)
+	$(INSTALL) --no-build-isolation --reinstall-package strop --editable . \
+		-C build-dir=build/python -C cmake.define.STROP_TESTS=ON -C cmake.define.STROP_WERROR=ON \
+		-C build.targets=_C
+	touch $@
+
+demo: setup
+	$(BIN)/python examples/demo.py
+
+test: test-cpp test-sanitizers test-python
+
+test-cpp: setup
+	cmake --build build/python --target strop_tests
+	build/python/tests/cpp/strop_tests --gtest_brief=1
+
+# $(call sanitized,FOLDER,SANITIZERS,TESTS)
+define sanitized
+	cmake -S . -B build/$(1) -G Ninja -DSTROP_TESTS=ON -DSTROP_SANITIZE=$(2) \
+		-DCMAKE_BUILD_TYPE=Sanitize -DCMAKE_CXX_FLAGS_SANITIZE="-Og -g1" --log-level=WARNING
+	cmake --build build/$(1)
+	setarch -R build/$(1)/tests/cpp/strop_tests --gtest_brief=1 --gtest_filter='$(3)'
+endef
+
+# setarch turns off address randomisation, whose widest setting older sanitizers cannot start under.
+comma := ,
+test-sanitizers: build/packages
+	$(call sanitized,asan,address$(comma)undefined,*)
+	$(call sanitized,tsan,thread,*Thread*:Team*)
+
+test-python: setup .venv/group-test
+	$(BIN)/pytest -q -n 2
+
+lint: setup .venv/group-lint
+	scripts/install-packages clang-format-$(LLVM) clang-tidy-$(LLVM)
+	$(BIN)/ruff format --check .
+	$(BIN)/ruff check .
+	$(BIN)/mypy
+	scripts/check-layers
+	clang-format-$(LLVM) --dry-run --Werror $(CXX_FILES)
+	run-clang-tidy-$(LLVM) -quiet -p build/python -extra-arg=-DHWY_COMPILE_ONLY_STATIC \
+		-extra-arg=-Wno-error '$(CURDIR)/(src|tests)/'
+
+format: .venv/group-lint
+	$(BIN)/ruff check --fix-only --quiet .
+	$(BIN)/ruff format --quiet .
+	clang-format-$(LLVM) -i $(CXX_FILES)
+
+bench: setup .venv/group-test .venv/group-bench
+	$(BIN)/python -m bench $(ARGS)
+
+clean:
+	rm -rf build

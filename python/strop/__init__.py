@@ -1,0 +1,6 @@
+"""Strop makes a PyTorch model faster and leaves it the same model."""
+
+from strop._compile import compile, restore
+from strop._explain import Report, explain
+
+__all__ = ["Report", "compile", "explain", "restore"]

@@ -1,0 +1,122 @@
+"""Turns one graph that Dynamo captured into a call of the engine."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from strop import _paths, _private, _whole_ops
+from strop._native import native
+from strop._translate import InputFacts, Translation
+
+NEEDS_GRADIENTS = "the call needs gradients; for inference use torch.no_grad()"
+
+
+@dataclass(eq=False)
+class Capture:
+    """One captured graph, as `explain` tells of it. It lives as long as Dynamo keeps the graph."""
+
+    module: "weakref.ref[nn.Module] | None"  # Whose code was running.
+    parameters: "list[weakref.ref[Tensor]]"
+    graph_break: str | None
+    executable: native.Executable | None = None
+    refusal: str | None = None  # Why there is no executable.
+    ledger: native.Ledger = field(default_factory=native.Ledger)  # For torch.compile's calls.
+
+
+captures: "weakref.WeakSet[Capture]" = weakref.WeakSet()
+
+
+class Backend:
+    def __init__(self, with_passes: bool = True) -> None:
+        self.__name__ = "strop"
+        self._with_passes = with_passes
+
+    def __call__(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        _private.guard_empty_hooks()
+        _whole_ops.zero_encoder_padding(graph)
+        module = _private.captured_scope()["L"].get("self")
+        capture = Capture(
+            weakref.ref(module) if isinstance(module, nn.Module) else None,
+            [weakref.ref(x) for x in inputs if isinstance(x, nn.Parameter)],
+            _private.graph_break_reason(graph),
+        )
+        captures.add(capture)
+        try:
+            return _with_replay(self._compile(graph, inputs, capture), graph, capture)
+        except _private.NeedsGradientsError:
+            capture.refusal = NEEDS_GRADIENTS
+        except _private.RESTARTS:
+            raise
+        except Exception as error:
+            capture.refusal = f"the graph runs in torch, because {first_line(error)}"
+        capture.executable = None
+        refusal = capture.refusal
+
+        def run_in_torch(*args: Any) -> Any:
+            capture.ledger.count_eager(refusal)
+            return graph.forward(*args)
+
+        return run_in_torch
+
+    def _compile(
+        self, graph: fx.GraphModule, inputs: Sequence[Any], capture: Capture
+    ) -> Callable[[tuple[Any, ...]], Any]:
+        if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs):
+            raise _private.NeedsGradientsError
+        facts = [
+            InputFacts(_paths.dotted(_private.input_source(node)), isinstance(x, nn.Parameter))
+            for node, x in zip(graph.graph.find_nodes(op="placeholder"), inputs, strict=True)
+        ]
+        calls = []
+
+        def compiler(aten: fx.GraphModule) -> Callable[[Sequence[Any]], list[Any]]:
+            translation = Translation(aten, facts)
+            capture.executable = native.Executable(translation.graph, self._with_passes)
+            run, ledger, extra = capture.executable.run, capture.ledger, translation.extra_inputs
+            if extra:
+                calls.append(lambda args: run(ledger, [*args, *extra]))
+            else:
+                calls.append(lambda args: run(ledger, args))
+            return calls[0]
+
+        with _whole_ops.whole_resizes():
+            functional = _private.functionalise(graph, inputs, compiler)
+        return calls[0] if functional.is_whole else lambda args: functional.run(*args)
+
+
+def _with_replay(
+    run: Callable[[tuple[Any, ...]], Any], graph: fx.GraphModule, capture: Capture
+) -> Callable[..., Any]:
+    """A call that the engine fails has changed nothing, so torch runs it again.
+
+    Bad input then raises exactly what eager raises, and anything else gets the right result.
+    """
+
+    def call(*args: Any) -> Any:
+        try:
+            return run(args)
+        except native.Failure as failure:
+            message, path = failure.args
+        try:
+            results = graph.forward(*args)
+        except Exception as error:
+            _paths.name_module(error, path)
+            error.__dict__["_strop_inner_path"] = path
+            raise
+        capture.ledger.count_eager(f"the engine declined the call: {message}")
+        return results
+
+    return call
+
+
+def first_line(error: BaseException) -> str:
+    text = str(error.args[0] if isinstance(error, native.Failure) else error).strip()
+    return text.splitlines()[0] if text else type(error).__name__
+
+
+# The entry point of `torch.compile(backend="strop")`.
+backend = Backend()

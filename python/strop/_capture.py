@@ -1,0 +1,133 @@
+"""Decides which frames Dynamo captures for `strop.compile`, and with which sizes symbolic."""
+
+import re
+import threading
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from types import CodeType, FunctionType
+from typing import Any
+
+from torch import nn
+
+from strop import _private, _whole_ops
+from strop._backend import Backend, first_line
+from strop._native import native
+
+MOST_CAPTURES = 32  # Of one function.
+MOST_REPEATS = 6  # In a row, for one reason: the sign of state that changes on every call.
+MOST_FAILURES = 3  # In a row, of captures of calls that then ran without error.
+
+
+@dataclass
+class Policy:
+    """One compiled module's say in capturing, and what it has been told."""
+
+    may_capture: bool = True
+    recompiles: list[str] = field(default_factory=list)
+    failed: CodeType | None = None  # In the latest call.
+
+
+@dataclass
+class _History:
+    reasons: list[str] = field(default_factory=list)
+    failures: int = 0
+    refusal: str | None = None
+
+
+class _Current(threading.local):
+    policy: Policy | None = None
+
+
+current = _Current()
+
+
+class Handler(_private.FrameHandler):
+    """There is one, so that instances of a class share their programs."""
+
+    def __init__(self, backend: Backend) -> None:
+        super().__init__(backend)
+        self._histories: dict[int, _History] = {}
+
+    def _history(self, code: CodeType) -> _History:
+        # Code objects compare by value, so they are told apart by address.
+        if id(code) not in self._histories:
+            weakref.finalize(code, self._histories.pop, id(code), None)
+        return self._histories.setdefault(id(code), _History())
+
+    def handle(self, frame: _private.Frame, capture: Callable[[bool], Any]) -> Any:
+        policy, ledger = current.policy, native.current_ledger()
+        if policy is None or ledger is None:
+            return None
+        if not policy.may_capture:
+            return ledger.count_eager("the call is unlike those of the warm-up")
+        history = self._history(frame.f_code)
+        if history.refusal is not None and (history.failures or self.captures_of(frame.f_code)):
+            return ledger.count_eager(history.refusal)
+        with _private.capture_turn() as mine:
+            if not mine:
+                return ledger.count_eager("another thread was capturing")
+            try:
+                return self._capture(frame, capture, policy, history)
+            except Exception as error:
+                # Often the input is at fault, and the eager call is about to say so.
+                policy.failed = frame.f_code
+                return ledger.count_eager(f"capture failed: {first_line(error)}")
+
+    def _capture(
+        self, frame: _private.Frame, capture: Callable[[bool], Any], policy: Policy, history: _History
+    ) -> Any:
+        is_first = not self.captures_of(frame.f_code)
+        if is_first:
+            history.reasons, history.refusal = [], None
+        reason = None if is_first else _readable(self.why_no_capture_fits(frame))
+        with _whole_ops.whole_recurrent_layers(), _whole_ops.whole_resizes():
+            # The first capture is quicker with fixed sizes. Once calls vary, all sizes may.
+            try:
+                outcome = capture(not is_first)
+            except Exception:
+                if is_first:
+                    raise
+                outcome = capture(False)
+        history.failures = 0
+        if reason is not None and _private.was_captured(outcome):
+            policy.recompiles.append(reason)
+            history.reasons.append(re.sub(r"\d+(?!['\d\]])", "#", reason))
+            latest = history.reasons[-MOST_REPEATS:]
+            if len(history.reasons) + 1 >= MOST_CAPTURES or latest == [latest[0]] * MOST_REPEATS:
+                history.refusal = f"{frame.f_code.co_name} was captured too often, last for: {reason}"
+        return outcome
+
+    def note_valid_call_failed(self, code: CodeType) -> None:
+        """Eager ran a call that could not be captured. Enough of those, and it stops trying."""
+        history = self._history(code)
+        history.failures += 1
+        if history.failures >= MOST_FAILURES:
+            history.refusal = f"{code.co_name} could not be captured"
+
+
+def _readable(guard: str) -> str:
+    return re.sub(r"\._(?:modules|parameters|buffers)\['([^']*)'\]", r".\1", guard)
+
+
+handler = Handler(Backend())
+
+_entries: "weakref.WeakValueDictionary[object, FunctionType]" = weakref.WeakValueDictionary()
+
+
+def entry_for(module: nn.Module) -> Callable[..., Any]:
+    """The function in which capture starts. Dynamo skips the `forward` of torch's own modules.
+
+    Captures belong to a function's code, so modules of one architecture get one copy of it, and
+    neither search nor use up the captures of another.
+    """
+    key = (
+        tuple(type(child) for child in module.modules()),
+        tuple(None if nn.parameter.is_lazy(p) else p.shape for p in module.parameters()),
+    )
+    entry = _entries.get(key)
+    if entry is None:
+        template = _private.call_plainly
+        code = template.__code__.replace(co_name=f"{type(module).__name__}_{abs(hash(key)):x}")
+        entry = _entries[key] = FunctionType(code, {"__name__": __name__, "__builtins__": __builtins__})
+    return entry

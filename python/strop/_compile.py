@@ -1,0 +1,122 @@
+"""`strop.compile` and `strop.restore`: they change how a module is called, and nothing else."""
+
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+
+from strop import _capture, _paths, _private
+from strop._backend import NEEDS_GRADIENTS
+from strop._native import native
+from strop._private import set_eval_frame
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+class CompiledCall:
+    """Stands in for a module's `__call__`.
+
+    It finds its module in the caller's frame and holds none. So it makes no reference cycle, and a
+    shallow copy of the module, such as DataParallel's, still runs on its own attributes.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        self.ledger = native.Ledger()
+        self.policy = _capture.Policy()
+        self._entry = _capture.entry_for(module)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # Copies and pickles of the module are plain.
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        outer_handler = set_eval_frame(None)
+        module = sys._getframe(1).f_locals["self"]
+        policy, current = self.policy, _capture.current
+        outer_policy, current.policy = current.policy, policy
+        why_eager = native.enter(self.ledger)
+        try:
+            if torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters()):
+                why_eager = NEEDS_GRADIENTS
+            if why_eager is not None:
+                self.ledger.count_eager(why_eager)
+                return _private.call_plainly(module, args, kwargs)
+            set_eval_frame(_capture.handler)
+            result = self._entry(module, args, kwargs)
+            set_eval_frame(None)
+            if policy.failed is not None:
+                _capture.handler.note_valid_call_failed(policy.failed)
+            return result
+        except Exception as error:
+            set_eval_frame(None)
+            inner = error.__dict__.get("_strop_inner_path", "")
+            _paths.name_module(error, _paths.joined(_paths.innermost_path(module, error.__traceback__), inner))
+            raise
+        finally:
+            policy.failed = None
+            current.policy = outer_policy
+            native.leave()
+            set_eval_frame(outer_handler)
+
+
+_private.skip_code(CompiledCall.__call__.__code__)
+
+
+def call_with(model: nn.Module, call: Any) -> Any:
+    """A call is a tensor, a tuple of arguments or a dict of keywords."""
+    if isinstance(call, Mapping):
+        return model(**call)
+    return model(*call) if isinstance(call, tuple | list) else model(call)
+
+
+def calls_in(data: Iterable[Any], name: str) -> Iterable[Any]:
+    if isinstance(data, Tensor | Mapping | str) or not isinstance(data, Iterable):
+        raise TypeError(
+            f"{name} must be an iterable of calls, not a {type(data).__name__}: for one call, pass [call]"
+        )
+    return data
+
+
+def check_module(model: object, function: str) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"strop.{function} takes a torch.nn.Module, not a {type(model).__name__}; "
+            'for a function, use torch.compile(function, backend="strop")'
+        )
+
+
+def compile(model: Model, *, warmup: Iterable[Any] | None = None) -> Model:
+    """Makes calls of `model` run on Strop's engine. Works in place, and returns `model`.
+
+    Without `warmup`, each new kind of call is captured when it first comes. `warmup` is an iterable
+    of calls, each a tensor, a tuple of arguments or a dict of keywords. They are run and captured
+    now, and nothing is captured later: a call unlike them runs eagerly.
+    """
+    check_module(model, "compile")
+    target = _private.compiled_by_torch(model) or model
+    calls = None if warmup is None else calls_in(warmup, "warmup")
+    hook = _private.call_hook(target)
+    if not isinstance(hook, CompiledCall):
+        hook = CompiledCall(target)
+        _private.set_call_hook(target, hook)
+    if calls is not None:
+        hook.policy.may_capture = True
+        for call in calls:
+            for mode in (torch.no_grad, torch.inference_mode):
+                with mode():
+                    call_with(target, call)
+        hook.policy.may_capture = False
+    return model
+
+
+def restore(model: Model) -> Model:
+    """Makes `model` and every module in it plain eager again. Works in place, and returns `model`."""
+    check_module(model, "restore")
+    for module in model.modules():
+        if isinstance(_private.call_hook(module), CompiledCall):
+            _private.set_call_hook(module, None)
+    for parameter in model.parameters():
+        native.unwatch(parameter)
+    return model

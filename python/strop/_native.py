@@ -1,0 +1,16 @@
+"""Loads the C++ extension, which works only with the torch that it was built against."""
+
+import torch
+
+from strop._built_for import TORCH
+
+if torch.__version__.split(".")[:2] != TORCH.split("."):
+    raise ImportError(
+        f"Strop was built for torch {TORCH}, but torch {torch.__version__} is installed. Rebuild it "
+        "from its source with: pip install scikit-build-core && "
+        "pip install --force-reinstall --no-deps --no-cache-dir --no-build-isolation ."
+    )
+
+from strop import _C as native
+
+__all__ = ["native"]

@@ -1,0 +1,261 @@
+"""Every use of torch's private Python API. A new version of torch can break only this file."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from types import CodeType
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor, fx, nn
+from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list, set_eval_frame
+from torch._dynamo import config, convert_frame, trace_rules
+from torch._dynamo.eval_frame import skip_code
+from torch._dynamo.exc import RestartAnalysis
+from torch._dynamo.guards import GuardBuilder, get_guard_fail_reason_helper, install_guard
+from torch._dynamo.hooks import Hooks
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
+from torch._functorch.aot_autograd import aot_module_simplified
+from torch._guards import TracingContext
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.fx.experimental import _config as shape_config
+
+__all__ = ["OpOverload", "set_eval_frame", "skip_code", "unset_fake_temporarily"]
+
+# Dynamo steers itself with these, so a backend must let them through.
+RESTARTS = (RestartAnalysis,)
+
+Frame = Any
+Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
+
+
+# How a module is called. `nn.Module.compile` attaches at the same place.
+
+
+def call_hook(module: nn.Module) -> Any:
+    return module.__dict__.get("_compiled_call_impl")
+
+
+def set_call_hook(module: nn.Module, hook: Callable[..., Any] | None) -> None:
+    if hook is None:
+        module.__dict__.pop("_compiled_call_impl", None)
+    else:
+        module.__dict__["_compiled_call_impl"] = hook
+
+
+def call_plainly(self: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Runs the module's hooks and `forward`. It is also where capture starts."""
+    return self._call_impl(*args, **kwargs)
+
+
+def is_scripted(module: nn.Module) -> bool:
+    return type(module).__module__.startswith("torch.jit.")
+
+
+def compiled_by_torch(module: nn.Module) -> nn.Module | None:
+    """What `torch.compile` wrapped to make this module, if it did."""
+    is_wrapper = isinstance(module, torch._dynamo.eval_frame.OptimizedModule)
+    return module.get_submodule("_orig_mod") if is_wrapper else None
+
+
+# Dynamo.
+
+
+class FrameHandler:
+    """What Dynamo calls for each Python frame that none of its captures fits."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._torchdynamo_orig_backend = backend  # Dynamo keys its captures by this.
+        hooks = Hooks()
+        self._convert = convert_frame.catch_errors_wrapper(
+            convert_frame.convert_frame(backend, hooks), hooks
+        )
+
+    def __call__(self, frame: Frame, entry: Any, state: Any) -> Any:
+        if trace_rules.check(frame.f_code):
+            return self._convert(frame, entry, state)
+
+        def capture(dynamic: bool) -> Any:
+            with (
+                config.patch(
+                    allow_rnn=True,
+                    assume_static_by_default=not dynamic,
+                    automatic_dynamic_shapes=dynamic,
+                    specialize_float=True,
+                    suppress_errors=False,
+                    recompile_limit=1 << 20,  # The subclass decides when to stop.
+                    accumulated_recompile_limit=1 << 20,
+                ),
+                shape_config.patch(use_duck_shape=False),
+            ):
+                return self._convert(frame, entry, state)
+
+        # None runs this one frame, and all that it calls, without Dynamo.
+        eagerly = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
+        return self.handle(frame, capture) or ConvertFrameReturn(eagerly, apply_to_code=False)
+
+    def handle(self, frame: Frame, capture: Callable[[bool], Any]) -> Any:
+        """Returns what `capture(dynamic)` did, or None for an eager call."""
+        raise NotImplementedError
+
+    def captures_of(self, code: CodeType) -> list[Any]:
+        backend = self._torchdynamo_orig_backend
+        return [entry for entry in _debug_get_cache_entry_list(code) if entry.backend is backend]
+
+    def why_no_capture_fits(self, frame: Frame) -> str:
+        """The guard that fails in the capture that was made last."""
+        entry = max(self.captures_of(frame.f_code), key=lambda e: e.compile_id.frame_compile_id)
+        try:
+            reason = get_guard_fail_reason_helper(entry.guard_manager, frame.f_locals, None, None)
+        except Exception:
+            return "a guard failed"
+        return reason.removeprefix("None: ").splitlines()[0].split("  #")[0] if reason else ""
+
+
+def was_captured(outcome: Any) -> bool:
+    return outcome.guarded_code is not None
+
+
+def never_capture(outcome: Any) -> bool:
+    return outcome.apply_to_code and not was_captured(outcome)
+
+
+@contextlib.contextmanager
+def capture_turn() -> Iterator[bool]:
+    """Whether this thread may capture now. It does not wait for another."""
+    mine = convert_frame.compile_lock.acquire(blocking=False)
+    try:
+        yield mine
+    finally:
+        if mine:
+            convert_frame.compile_lock.release()
+
+
+def guard_empty_hooks() -> None:
+    """Makes the capture in progress notice hooks that are added later, which Dynamo would ignore."""
+    context = TracingContext.try_get()
+    for guard in list(context.guards_context.dynamo_guards) if context else []:
+        if guard.create_fn is GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT:
+            install_guard(guard.originating_source.make_guard(GuardBuilder.SEQUENCE_LENGTH))
+
+
+def captured_scope() -> dict[str, Any]:
+    """The names in which Dynamo describes where it found things: `L['self'].layers`."""
+    output = InstructionTranslator.current_tx().output
+    return {"L": output.local_scope, "G": output.global_scope}
+
+
+def graph_break_reason(graph: fx.GraphModule) -> str | None:
+    cause = getattr(graph, "compile_subgraph_reason", None)
+    if cause is None or not cause.graph_break:
+        return None
+    place = f" at {cause.user_stack[-1].filename}:{cause.user_stack[-1].lineno}" if cause.user_stack else ""
+    return cause.reason.strip().splitlines()[0] + place
+
+
+def input_source(placeholder: fx.Node) -> str:
+    source = getattr(placeholder.meta.get("grapharg"), "source", None)
+    name = getattr(source, "name", placeholder.name)
+    return str(name() if callable(name) else name)
+
+
+def is_encoder_layer(node: fx.Node) -> bool:
+    return node.target is torch._transformer_encoder_layer_fwd
+
+
+# AOTAutograd.
+
+
+@dataclass
+class Functional:
+    """A graph of ATen ops that changes nothing, and the code that stands for the original."""
+
+    run: Callable[..., Any]
+    is_whole: bool  # The graph has the original's very inputs and results, and `run` adds nothing.
+
+
+def functionalise(
+    graph: fx.GraphModule,
+    inputs: Sequence[Any],
+    compiler: Callable[[fx.GraphModule], Callable[[list[Any]], list[Any]]],
+) -> Functional:
+    """Traces `graph` down to ATen ops, without gradients, and hands the result to `compiler`."""
+    is_whole = False
+
+    def compile_inference(aten: fx.GraphModule, _inputs: Any) -> Any:
+        nonlocal is_whole
+        facts = TracingContext.get().fw_metadata
+        is_whole = (
+            facts is not None
+            and facts.num_mutated_inp_runtime_indices == 0
+            and facts.num_outputs_aliased == 0
+            and facts.grad_enabled_mutation is None
+            and not facts.tokens
+            and len(aten.graph.find_nodes(op="placeholder")) == len(inputs)
+            and len(aten.graph.output_node().all_input_nodes) <= len(facts.output_info)
+            and all(type(x) in (Tensor, nn.Parameter) for x in inputs if isinstance(x, Tensor))
+        )
+        run: Any = compiler(aten)
+        run._boxed_call = True
+        return run
+
+    def refuse(_aten: fx.GraphModule, _inputs: Any) -> Any:
+        raise NeedsGradientsError
+
+    run = aot_module_simplified(graph, inputs, fw_compiler=refuse, inference_compiler=compile_inference)
+    return Functional(run, is_whole)
+
+
+class NeedsGradientsError(Exception):
+    pass
+
+
+_patching = threading.RLock()
+
+
+@contextlib.contextmanager
+def traced_as(replacements: dict[OpOverload, Callable[..., Any] | None]) -> Iterator[None]:
+    """While tracing, makes ops call these functions in place of torch's Python decompositions.
+
+    None leaves the op whole. Eager calls never see Python's kernels, so other threads are safe.
+    """
+    keys = (torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd)
+    with _patching:
+        originals = {op: dict(op.py_kernels) for op in replacements}
+        try:
+            for op, function in replacements.items():
+                for key in keys:
+                    op.py_kernels.pop(key, None)
+                    if function is not None:
+                        op.py_kernels[key] = function
+                op._dispatch_cache.clear()
+            yield
+        finally:
+            for op, kernels in originals.items():
+                op.py_kernels.clear()
+                op.py_kernels.update(kernels)
+                op._dispatch_cache.clear()
+
+
+# Traced values.
+
+
+def schema_of(op: OpOverload) -> torch.FunctionSchema:
+    return op._schema
+
+
+def storage_identity(tensor: Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def expression_of(number: torch.SymInt | torch.SymFloat | torch.SymBool) -> sympy.Basic:
+    return number.node.expr
+
+
+def example_of(number: torch.SymInt | torch.SymFloat) -> float | None:
+    hint: float | None = number.node.hint
+    return hint

@@ -1,0 +1,101 @@
+"""Translates the sympy expressions of symbolic sizes into the engine's."""
+
+import sympy
+import torch
+
+from strop import _private
+from strop._native import native
+
+Symbolic = torch.SymInt | torch.SymFloat | torch.SymBool
+
+_OPERATORS = {
+    "Add": "add",
+    "Mul": "mul",
+    "And": "min",
+    "Or": "max",
+    "Max": "max",
+    "Min": "min",
+    "FloorDiv": "floordiv",
+    "CleanDiv": "floordiv",
+    "Mod": "mod",
+    "PythonMod": "mod",
+    "IntTrueDiv": "div",
+    "FloatTrueDiv": "div",
+    "Pow": "pow",
+    "PowByNatural": "pow",
+    "FloatPow": "pow",
+    "Equality": "eq",
+    "StrictLessThan": "lt",
+    "LessThan": "le",
+    "ToFloat": "real",
+    "OpaqueUnaryFn_sqrt": "sqrt",
+    "floor": "floor",
+    "FloorToInt": "floor",
+    "ceiling": "ceil",
+    "CeilToInt": "ceil",
+    "TruncToInt": "trunc",
+    "RoundToInt": "round",
+    "Where": "if",
+}
+
+
+class UntranslatableError(Exception):
+    """The graph holds something that the engine has no form for."""
+
+
+class Symbols:
+    def __init__(self, graph: native.Graph) -> None:
+        self._graph = graph
+        self._known: dict[sympy.Basic, native.Expr] = {}
+        self._late: set[sympy.Basic] = set()
+
+    def declare(self, number: object) -> None:
+        """Takes a size or a number of an input as a symbol, if it is one."""
+        if isinstance(number, torch.SymInt | torch.SymFloat):
+            symbol = _private.expression_of(number)
+            if symbol.is_Symbol and symbol not in self._known:
+                example = _private.example_of(number)
+                self._known[symbol] = self._graph.add_symbol(2 if example is None else example)
+
+    def declare_late(self, symbol: sympy.Basic) -> native.Expr | None:
+        """Takes a symbol that a node binds. Gives nothing if it is bound already."""
+        if symbol in self._known:
+            return None
+        self._known[symbol] = self._graph.add_late_symbol()
+        self._late.add(symbol)
+        return self._known[symbol]
+
+    def depends_on_data(self, number: object) -> bool:
+        if not isinstance(number, Symbolic):
+            return False
+        free = _private.expression_of(number).free_symbols
+        return any(symbol in self._late or symbol not in self._known for symbol in free)
+
+    def expr(self, number: int | Symbolic) -> native.Expr:
+        if isinstance(number, int):
+            return native.Expr(number)
+        return self._translate(_private.expression_of(number))
+
+    def _translate(self, expression: sympy.Basic) -> native.Expr:
+        if expression not in self._known:
+            self._known[expression] = self._build(expression)
+        return self._known[expression]
+
+    def _build(self, expression: sympy.Basic) -> native.Expr:
+        if expression.is_Integer:
+            return native.Expr(int(expression))
+        if expression.is_Number:
+            return native.Expr.real(float(expression))
+        if expression in (sympy.true, sympy.false):
+            return native.Expr(int(bool(expression)))
+        kind = type(expression).__name__
+        operands = [self._translate(operand) for operand in expression.args]
+        if kind in ("StrictGreaterThan", "GreaterThan"):
+            return native.Expr.apply("lt" if kind == "StrictGreaterThan" else "le", operands[::-1])
+        if kind == "Unequality":
+            return native.Expr.apply("eq", [native.Expr.apply("eq", operands), 0])
+        if kind == "Not":
+            return native.Expr.apply("eq", [*operands, 0])
+        if kind not in _OPERATORS:
+            raise UntranslatableError(f"the engine cannot work out the size {expression}")
+        return native.Expr.apply(_OPERATORS[kind], operands)

@@ -1,0 +1,191 @@
+"""Copies a graph of ATen ops into the engine's IR, op for op. All rewriting happens in C++."""
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from strop import _paths, _private
+from strop._native import native
+from strop._symbols import Symbolic, Symbols, UntranslatableError
+
+_NAMED = torch.dtype | torch.layout | torch.memory_format | torch.device
+_SOURCES = {
+    "size": native.Source.size,
+    "stride": native.Source.stride,
+    "storage_offset": native.Source.offset,
+}
+_LARGEST_CONSTANT = 1 << 16  # Elements. Larger ones are passed with each call.
+
+
+@dataclass
+class InputFacts:
+    name: str
+    is_parameter: bool
+
+
+class Translation:
+    """The engine's graph, and the tensors that it takes after the original's inputs."""
+
+    def __init__(self, module: fx.GraphModule, facts: Sequence[InputFacts]) -> None:
+        self.graph = native.Graph()
+        self.extra_inputs: list[Tensor] = []
+        self._symbols = Symbols(self.graph)
+        self._storages: dict[int, int] = {}
+        self._values: dict[fx.Node, Any] = {}
+
+        self._add_inputs(module.graph.find_nodes(op="placeholder"), facts)
+        for node in module.graph.nodes:
+            if node.op == "get_attr":
+                self._values[node] = self._constant(node, operator.attrgetter(node.target)(module))
+            elif node.op == "call_function":
+                self._values[node] = self._call(node)
+            elif node.op == "output":
+                for result in node.args[0]:
+                    if isinstance(result, fx.Node) and isinstance(result.meta.get("val"), torch.SymBool):
+                        raise UntranslatableError("it returns a symbolic truth value")
+                    self.graph.add_output(self._argument(result))
+
+    def _add_inputs(self, nodes: Sequence[fx.Node], facts: Sequence[InputFacts]) -> None:
+        if len(facts) != len(nodes):
+            facts = [InputFacts(node.name, False) for node in nodes]
+        for node in nodes:
+            example = node.meta["val"]
+            dense = isinstance(example, Tensor) and _why_opaque(example) is None
+            for number in (*example.shape, *example.stride()) if dense else [example]:
+                self._symbols.declare(number)
+        for node, fact in zip(nodes, facts, strict=True):
+            example = node.meta["val"]
+            if isinstance(example, Tensor):
+                traced = self._traced(example)
+                self._values[node] = self.graph.add_input(fact.name, traced, fact.is_parameter)
+            elif isinstance(example, int | torch.SymInt | torch.SymFloat):
+                self._values[node] = self._symbols.expr(example)
+                self.graph.add_number_input(fact.name, self._values[node])
+            else:
+                raise UntranslatableError(f"input '{fact.name}' is a {type(example).__name__}")
+
+    def _traced(self, example: Any) -> native.Traced:
+        if not isinstance(example, Tensor):
+            return native.Traced.opaque("a result is not a tensor", None)
+        if example.layout != torch.strided or example.is_nested:
+            return native.Traced.opaque("a tensor is not dense", None)
+        storage = self._storages.setdefault(_private.storage_identity(example), len(self._storages))
+        numbers = (*example.shape, *example.stride(), example.storage_offset())
+        reason = _why_opaque(example)
+        if reason is None and any(self._symbols.depends_on_data(number) for number in numbers):
+            reason = "a size depends on data"
+        if reason is not None:
+            return native.Traced.opaque(reason, storage)
+        *layout, offset = (self._symbols.expr(number) for number in numbers)
+        rank = example.dim()
+        return native.Traced.tensor(_name(example.dtype), layout[:rank], storage, layout[rank:], offset)
+
+    def _constant(self, node: fx.Node, value: Any) -> native.Value:
+        if not isinstance(value, Tensor):
+            raise UntranslatableError("it calls a nested graph, as torch.cond does")
+        traced = self._traced(node.meta.get("val", value))
+        with _private.unset_fake_temporarily():
+            plain = _why_opaque(value) is None and value.dtype in (torch.float32, torch.int64, torch.bool)
+            if plain and value.numel() <= _LARGEST_CONSTANT:
+                elements = value.detach().flatten().clone().untyped_storage()
+                return self.graph.add_constant(traced, bytes(elements.tolist()))
+        self.extra_inputs.append(value)
+        return self.graph.add_input(node.name, traced, False)
+
+    def _argument(self, value: Any) -> Any:
+        if isinstance(value, fx.Node):
+            return self._values[value]
+        if isinstance(value, list | tuple):
+            return [self._argument(item) for item in value]
+        if isinstance(value, _NAMED):
+            return _name(value)
+        if isinstance(value, Symbolic):
+            return self._symbols.expr(value)
+        if value is None or isinstance(value, float | str):
+            return value
+        if isinstance(value, int) and -(2**63) <= value < 2**63:
+            return value
+        raise UntranslatableError(f"an op takes the argument {value!r}")
+
+    def _call(self, node: fx.Node) -> Any:
+        op = node.target
+        example = node.meta.get("val")
+        bindings = node.meta.get("unbacked_bindings") or {}
+        if op is operator.getitem:
+            return self._argument(node.args[0])[node.args[1]]
+        if isinstance(example, Symbolic) and not bindings:
+            return self._symbols.expr(example)
+        if not isinstance(op, _private.OpOverload):
+            if isinstance(example, int | float) and not bindings:
+                return example
+            raise UntranslatableError(f"it calls {getattr(op, '__name__', op)}, which is not an ATen op")
+
+        schema = _private.schema_of(op)
+        nested = [] if not schema.returns else [example] if len(schema.returns) == 1 else example
+        results = [item for each in nested for item in (each if isinstance(each, list | tuple) else [each])]
+        bound = self._bindings(bindings, example, results)
+        values = iter(
+            self.graph.add_node(
+                str(op),
+                self._arguments(node, schema),
+                [self._traced(result) for result in results],
+                _paths.path_of(node),
+                bound,
+                not schema.returns or torch.Tag.nondeterministic_seeded in op.tags,
+                len(schema.returns) == 1 and isinstance(example, list | tuple),
+            )
+        )
+
+        def regroup(each: Any) -> Any:
+            if isinstance(each, list | tuple):
+                return [regroup(item) for item in each]
+            value = next(values)
+            return self._symbols.expr(each) if isinstance(each, Symbolic) else value
+
+        return regroup(example) if schema.returns else None
+
+    def _arguments(self, node: fx.Node, schema: torch.FunctionSchema) -> dict[str, Any]:
+        given = dict(zip((parameter.name for parameter in schema.arguments), node.args, strict=False))
+        given |= node.kwargs
+        arguments = {}
+        for parameter in schema.arguments:
+            value = given.get(parameter.name, parameter.default_value)
+            if parameter.N and isinstance(value, int):  # One number may stand for a list of them.
+                value = [value] * parameter.N
+            arguments[parameter.name] = self._argument(value)
+        return arguments
+
+    def _bindings(
+        self, bindings: dict[Any, Any], example: Any, results: list[Any]
+    ) -> list[tuple[native.Expr, int, native.Source, int]]:
+        """Each binding is a path to the symbol: into the results, then perhaps `.size()[dim]`."""
+        bound = []
+        for symbol, path in bindings.items():
+            result, steps = example, list(path)
+            while isinstance(result, list | tuple):
+                result = result[steps.pop(0).idx]
+            source = _SOURCES.get(getattr(steps[0], "name", "")) if steps else native.Source.number
+            if isinstance(result, torch.SymBool):
+                source, steps = native.Source.number, []
+            if source is None or len(steps) > 2:
+                raise UntranslatableError("it derives a size from data in a way that the engine cannot")
+            if (late := self._symbols.declare_late(symbol)) is not None:
+                index = next(i for i, each in enumerate(results) if each is result)
+                bound.append((late, index, source, steps[1].idx if len(steps) == 2 else 0))
+        return bound
+
+
+def _name(value: object) -> str:
+    return str(value).removeprefix("torch.")
+
+
+def _why_opaque(tensor: Tensor) -> str | None:
+    if tensor.device.type != "cpu":
+        return f"a tensor is on {tensor.device.type}"
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_neg() or tensor.is_conj():
+        return "a tensor is not dense"
+    return None

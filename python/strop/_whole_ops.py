@@ -1,0 +1,126 @@
+"""Keeps ops whole that tracing would take apart, and mends one place where it departs from eager."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from strop import _paths, _private
+
+aten = torch.ops.aten
+
+_RESIZES = {
+    "upsample_nearest1d": 1,
+    "upsample_nearest2d": 2,
+    "_upsample_nearest_exact1d": 1,
+    "_upsample_nearest_exact2d": 2,
+    "upsample_linear1d": 1,
+    "upsample_bilinear2d": 2,
+    "upsample_bicubic2d": 2,
+}
+
+
+@torch.library.custom_op("strop::recurrent", mutates_args=())
+def _recurrent(
+    x: Tensor,
+    states: list[Tensor],
+    parameters: list[Tensor],
+    has_biases: bool,
+    layers: int,
+    bidirectional: bool,
+    batch_first: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """An LSTM if there are two states, and otherwise a GRU, whose third result is empty."""
+    settings = (parameters, has_biases, layers, 0.0, False, bidirectional, batch_first)
+    if len(states) == 2:
+        out, hidden, memory = torch.lstm(x, states, *settings)
+    else:
+        (out, hidden), memory = torch.gru(x, states[0], *settings), x.new_empty(0)
+    time = int(batch_first)
+    return out.transpose(0, time).contiguous().transpose(0, time), hidden, memory
+
+
+@_recurrent.register_fake
+def _(
+    x: Tensor,
+    states: list[Tensor],
+    parameters: list[Tensor],
+    has_biases: bool,
+    layers: int,
+    bidirectional: bool,
+    batch_first: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    time = int(batch_first)
+    out = x.new_empty(x.shape[time], x.shape[1 - time], states[0].shape[2] * (1 + bidirectional))
+    memory = x.new_empty(states[1].shape if len(states) == 2 else (0,))
+    return out.transpose(0, time), x.new_empty(states[0].shape), memory
+
+
+def _whole_recurrent(
+    x: Tensor,
+    state: Tensor | Sequence[Tensor],
+    parameters: Sequence[Tensor],
+    has_biases: bool,
+    layers: int,
+    dropout: float,
+    training: bool,
+    bidirectional: bool,
+    batch_first: bool,
+) -> tuple[Tensor, ...]:
+    states = [state] if isinstance(state, Tensor) else list(state)
+    needs_gradients = torch.is_grad_enabled() and any(t.requires_grad for t in (x, *states, *parameters))
+    if (training and dropout > 0) or needs_gradients or torch.is_autocast_enabled(x.device.type):
+        raise NotImplementedError("the engine has no recurrent layer with dropout, gradients or autocast")
+    results = _recurrent(x, states, list(parameters), has_biases, layers, bidirectional, batch_first)
+    return tuple(results[: 1 + len(states)])
+
+
+def _whole_resize(op: Callable[..., Tensor], sides: int) -> Callable[..., Tensor]:
+    def resize(x: Tensor, sizes: Sequence[int] | None, *rest: Any) -> Tensor:
+        *options, factors = rest
+        if sizes is None:
+            sizes = [torch.sym_int(n * f) for n, f in zip(x.shape[2:], factors, strict=True)]
+        return op(x, sizes, *options, *(factors or [None] * sides))
+
+    return resize
+
+
+def whole_resizes() -> contextlib.AbstractContextManager[None]:
+    """Torch's decompositions of resizing are many gathers, each as large as the result."""
+    replacements: dict[Any, Any] = {}
+    for name, sides in _RESIZES.items():
+        op = getattr(aten, name)
+        replacements |= {op.default: None, op.vec: _whole_resize(op.default, sides)}
+    return _private.traced_as(replacements)
+
+
+def whole_recurrent_layers() -> contextlib.AbstractContextManager[None]:
+    """Torch's decompositions unroll the sequence, which takes a capture for each length."""
+    return _private.traced_as({aten.lstm.input: _whole_recurrent, aten.gru.input: _whole_recurrent})
+
+
+def _zero_trailing_padding(x: Tensor, mask: Tensor) -> Tensor:
+    padded = mask != 0
+    is_trailing = (padded[:, 1:] | ~padded[:, :-1]).all()
+    return x.masked_fill((padded & is_trailing).unsqueeze(-1), 0)
+
+
+def zero_encoder_padding(graph: fx.GraphModule) -> None:
+    """`nn.TransformerEncoder` returns zeros for trailing padding, except when it is being traced."""
+    for node in list(graph.graph.nodes):
+        if not _private.is_encoder_layer(node) or node.args[-1] != 1:  # Only keys are masked.
+            continue
+        scope = _private.captured_scope()
+        callers = [scope["L"].get("self")]
+        callers += [eval(source, scope) for source, _ in _paths.module_sources(node)]
+        encoder = next((m for m in callers[::-1] if isinstance(m, nn.TransformerEncoder)), None)
+        if encoder is None or not encoder.use_nested_tensor or callers[-1] is not encoder.layers[-1]:
+            continue
+        users = set(node.users)
+        with graph.graph.inserting_after(node):
+            zeroed = graph.graph.call_function(_zero_trailing_padding, (node, node.args[-2]))
+        zeroed.meta = dict(node.meta)
+        node.replace_all_uses_with(zeroed, users.__contains__)
+        graph.recompile()

@@ -1,0 +1,26 @@
+#include "base/memory.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "base/error.h"
+
+namespace strop {
+
+Memory::Memory(int64_t size) : size_(size) {
+  constexpr int64_t kHugePage = 2 << 20;
+  const bool huge = size >= kHugePage;
+  void* data = nullptr;
+  require(posix_memalign(&data, huge ? kHugePage : kAlignment, std::max<int64_t>(size, 1)) == 0,
+          "out of memory: could not allocate ", size, " bytes");
+  data_.reset(static_cast<std::byte*>(data));
+#ifdef MADV_HUGEPAGE
+  if (huge) madvise(data, size / kHugePage * kHugePage, MADV_HUGEPAGE);
+#endif
+}
+
+void Memory::Free::operator()(std::byte* data) const { std::free(data); }
+
+}  // namespace strop

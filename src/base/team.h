@@ -1,0 +1,73 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+
+#include "base/function_ref.h"
+
+namespace strop {
+
+/// Lends threads. Inside a torch process this is torch's own pool.
+class ThreadPool {
+ public:
+  virtual ~ThreadPool() = default;
+  virtual int size() const = 0;
+  /// Runs `body(i)` on up to `threads` threads at once, `body(0)` on the caller's, and waits for
+  /// all of them. `body` does not throw.
+  virtual void launch(int threads, FunctionRef<void(int)> body) = 0;
+};
+
+/// The threads that work on one call, each with scratch memory of its own.
+///
+/// A team is borrowed from the pool once for a whole run of kernels, and its members spin between
+/// loops, so that a parallel loop costs a few cache misses where a pool's barrier costs a syscall.
+class Team {
+ public:
+  static constexpr int kMaxSize = 256;
+
+  /// The calling thread alone.
+  explicit Team(std::byte* scratch = nullptr) : scratch_(scratch) {}
+
+  /// Calls `work` with a team of `size`. Member i owns `stride` bytes from `scratch + i * stride`.
+  static void gather(ThreadPool& pool, int size, std::byte* scratch, int64_t stride,
+                     FunctionRef<void(const Team&)> work);
+
+  int size() const { return size_; }
+
+  /// The calling member's scratch. A loop's body overwrites it.
+  template <class T>
+  T* scratch() const {
+    return reinterpret_cast<T*>(scratch_);
+  }
+
+  /// How many members a job of `cycles` is worth waking.
+  int64_t worth(double cycles) const {
+    constexpr double kCyclesPerMember = 3000;
+    return static_cast<int64_t>(std::clamp<double>(cycles / kCyclesPerMember, 1, size_));
+  }
+
+  /// Calls `body(task, member)` for each task, where `member` is a team of one. Tasks are dealt in
+  /// contiguous shares, the same on every call, and idle members take over what others have left.
+  void parallel_for(int64_t tasks, FunctionRef<void(int64_t, const Team&)> body) const;
+
+  /// Covers [0, count) with calls of `body(begin, end, member)`; `cycles` is the cost of one item.
+  template <class Body>
+  void split(int64_t count, double cycles, const Body& body) const {
+    if (count == 0) return;
+    const int64_t tasks = std::min(count, worth(cycles * static_cast<double>(count)));
+    if (tasks == 1) return body(int64_t{0}, count, Team(scratch_));
+    parallel_for(tasks, [&](int64_t task, const Team& member) {
+      body(count * task / tasks, count * (task + 1) / tasks, member);
+    });
+  }
+
+ private:
+  class Board;
+
+  std::byte* scratch_;
+  Board* board_ = nullptr;
+  int size_ = 1;
+};
+
+}  // namespace strop

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "graph/graph.h"
+
+namespace strop {
+
+/// Throws, naming the first bad node, unless every value is defined before its uses, the lists of
+/// uses are right, and only foreign ops touch what is opaque or is known late. Each op checks its
+/// own shapes when it is planned, with the real sizes.
+void verify(const Graph& graph);
+
+}  // namespace strop

@@ -1,0 +1,238 @@
+#include "kernels/attention.h"
+
+#include "base/layout.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/attention.cpp"
+#include <hwy/foreach_target.h>
+// Per-target headers come after foreach_target.h.
+#include "kernels/math-inl.h"
+#include "kernels/tile-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace strop::kernels::HWY_NAMESPACE {
+namespace {
+
+/// Keys whose scores exist at one time. The softmax is kept up to date from block to block.
+constexpr int64_t kKeyBlock = 256;
+
+struct Head {
+  Matrix q, k, v, mask;
+  float* out;
+};
+
+Head head_of(const Attention& p, int64_t index) {
+  const int64_t item = index / p.heads;
+  const int64_t head = index % p.heads;
+  const int64_t shared = head / (p.heads / p.key_heads);
+  return {p.q.of(item, head), p.k.of(item, shared), p.v.of(item, shared),
+          p.mask.first.data != nullptr ? p.mask.of(item, head) : Matrix{},
+          const_cast<float*>(p.out.of(item, head).data)};
+}
+
+/// How many keys the queries before `end` have to visit. Torch's kernel multiplies hidden values by
+/// zero up to the end of a block of 512, so a NaN among them counts.
+int64_t visible_keys(const Attention& p, const Head& head, int64_t end) {
+  if (!p.causal || end >= p.keys) return p.keys;
+  const int64_t limit = std::min(round_up(end, 512), p.keys);
+  for (int64_t key = end; key < limit; ++key) {
+    if (!all_finite(head.v.at(key, 0), p.value_depth)) return limit;
+  }
+  return end;
+}
+
+/// What to subtract from the scores: their maximum, unless all of them are minus infinity.
+HWY_INLINE V shift_for(V peak) { return hn::IfThenZeroElse(hn::Eq(peak, splat(-kInfinity)), peak); }
+
+HWY_INLINE V normaliser(const Attention& p, V total) {
+  const V inverse = hn::Div(splat(1.0F), total);
+  return p.zero_masked_rows ? hn::IfThenZeroElse(hn::Eq(total, zero()), inverse) : inverse;
+}
+
+/// One query, with the keys across the lanes: the decoding step.
+void attend_row(const Attention& p, const Head& head, int64_t query, float* scores) {
+  const int64_t keys = visible_keys(p, head, query + 1);
+  dot_rows(head.q.from(query, 0), 1, head.k, keys, p.depth, scores, 0);
+  float peak = -kInfinity;
+  for (int64_t key = 0; key < keys; ++key) {
+    float score = p.causal && key > query ? -kInfinity : scores[key] * p.scale;
+    if (head.mask.data != nullptr) score += *head.mask.at(query, key);
+    scores[key] = score;
+    peak = std::max(peak, score);
+  }
+  const V shift = shift_for(splat(peak));
+  const double total = sum_vectors(keys, [&](int64_t i, int64_t n) HWY_ATTR {
+    const V weight = decay(hn::Sub(load(scores + i, n), shift));
+    store(weight, scores + i, n);
+    return weight;
+  });
+  float* out = head.out + query * p.out.first.row_stride;
+  combine_rows({scores, 0, 1}, 1, head.v, p.value_depth, keys, out, 0);
+  const V factor = normaliser(p, splat(static_cast<float>(total)));
+  for_vectors(p.value_depth, [&](int64_t i, int64_t n)
+                                 HWY_ATTR { store(hn::Mul(load(out + i, n), factor), out + i, n); });
+}
+
+/// A panel of queries across the lanes. Everything is transposed, so that keys and values are read
+/// where they lie and the softmax needs no work between lanes.
+class QueryPanel {
+ public:
+  QueryPanel(const Attention& p, const Head& head, int64_t query, int64_t width, float* scratch)
+      : p_(p), head_(head), query_(query), width_(width), count_(std::min(width, p.queries - query)),
+        queries_(scratch), scores_(queries_ + p.depth * width), mask_(scores_ + kKeyBlock * width),
+        sums_(mask_ + kKeyBlock * width) {}
+
+  static int64_t floats(int64_t depth, int64_t value_depth) {
+    return (depth + 2 * kKeyBlock + round_up(value_depth, kTileRows)) * kPanelWidth;
+  }
+
+  void run() {
+    pack_panel(head_.q.from(query_, 0).transposed(), p_.depth, count_, width_, queries_);
+    fill_floats(-kInfinity, width_, peaks_);
+    fill_floats(0, width_, totals_);
+    const int64_t keys = visible_keys(p_, head_, query_ + count_);
+    for (int64_t key = 0; key < keys; key += kKeyBlock) {
+      const int64_t block = std::min(kKeyBlock, keys - key);
+      score(key, block);
+      for (int64_t lane = 0; lane < width_; lane += kLanes) weigh(key, block, lane);
+      gather_values(key, block);
+    }
+    for (int64_t lane = 0; lane < width_; lane += kLanes) {
+      scale_sums(lane, normaliser(p_, load(totals_ + lane)));
+    }
+    const int64_t stride = p_.out.first.row_stride;
+    transpose(sums_, width_, p_.value_depth, count_, head_.out + query_ * stride, stride);
+  }
+
+ private:
+  void score(int64_t key, int64_t block) {
+    Tile tile;
+    tile.depth = p_.depth;
+    for (int64_t r = 0; r < block; r += kTileRows) {
+      tile.aim(head_.k.from(key + r, 0), block - r);
+      multiply(tile, queries_, width_, scores_ + r * width_, width_);
+    }
+    if (head_.mask.data != nullptr && head_.mask.row_stride != 0) {
+      pack_panel(head_.mask.from(query_, key).transposed(), block, count_, width_, mask_);
+    }
+  }
+
+  /// Turns one vector of queries' scores into weights.
+  void weigh(int64_t key, int64_t block, int64_t lane) {
+    const int64_t width = width_;
+    float* scores = scores_ + lane;
+    const V scale = splat(p_.scale);
+    const V position = hn::Iota(Floats(), 0);
+    // Keys past this one are hidden from at least the first lane.
+    const int64_t diagonal = p_.causal ? query_ + lane - key : block;
+    const V before = load(peaks_ + lane);
+    V peak = before;
+    const auto find_peak = [&](const auto& bias) HWY_ATTR {
+      for (int64_t r = 0; r < block; ++r) {
+        V score = load(scores + r * width);
+        score = hn::Mul(score, scale);
+        if (r > diagonal) {
+          const auto hidden = hn::Lt(position, splat(static_cast<float>(r - diagonal)));
+          score = hn::IfThenElse(hidden, splat(-kInfinity), score);
+        }
+        score = hn::Add(score, bias(r));
+        store(score, scores + r * width);
+        peak = hn::Max(score, peak);
+      }
+    };
+    const Matrix mask = head_.mask;
+    if (mask.data == nullptr) {
+      find_peak([](int64_t) HWY_ATTR { return zero(); });
+    } else if (mask.row_stride == 0) {
+      find_peak([=](int64_t r) HWY_ATTR { return splat(*mask.at(0, key + r)); });
+    } else {
+      find_peak([packed = mask_ + lane, width](int64_t r) HWY_ATTR { return load(packed + r * width); });
+    }
+
+    const V shift = shift_for(peak);
+    V total = zero();
+    for (int64_t r = 0; r < block; ++r) {
+      const V weight = decay(hn::Sub(load(scores + r * width), shift));
+      store(weight, scores + r * width);
+      total = hn::Add(total, weight);
+    }
+    const V fade = decay(hn::Sub(before, shift));
+    store(peak, peaks_ + lane);
+    store(hn::MulAdd(load(totals_ + lane), fade, total), totals_ + lane);
+    if (key > 0) scale_sums(lane, fade);
+  }
+
+  void gather_values(int64_t key, int64_t block) {
+    Tile tile;
+    tile.depth = block;
+    tile.accumulate = key > 0;
+    for (int64_t r = 0; r < p_.value_depth; r += kTileRows) {
+      tile.aim(head_.v.from(key, r).transposed(), p_.value_depth - r);
+      multiply(tile, scores_, width_, sums_ + r * width_, width_);
+    }
+  }
+
+  void scale_sums(int64_t lane, V factor) {
+    for (int64_t r = 0; r < p_.value_depth; ++r) {
+      float* sum = sums_ + r * width_ + lane;
+      store(hn::Mul(load(sum), factor), sum);
+    }
+  }
+
+  const Attention& p_;
+  const Head& head_;
+  int64_t query_, width_, count_;
+  float *queries_, *scores_, *mask_, *sums_;
+  float peaks_[kPanelWidth] = {};
+  float totals_[kPanelWidth] = {};
+};
+
+int64_t scratch_bytes(int64_t depth, int64_t value_depth, int64_t keys) {
+  return std::max(QueryPanel::floats(depth, value_depth), keys) * static_cast<int64_t>(sizeof(float));
+}
+
+void attend_all(const Attention& p, const Team& team) {
+  // Heads are cut into spans of queries, so that a few long heads can occupy many threads.
+  constexpr int64_t kSpan = 4 * kPanelWidth;
+  const int64_t spans = ceil_div(p.queries, kSpan);
+  const int64_t heads = p.batch * p.heads;
+  const double cycles = static_cast<double>(std::min(p.queries + 2, kSpan) * p.keys) *
+                        static_cast<double>(p.depth + p.value_depth + 20) / kLanes;
+  const auto work = [&](int64_t task, const Team& member) HWY_ATTR {
+    const Head head = head_of(p, task / spans);
+    const int64_t begin = task % spans * kSpan;
+    const int64_t count = std::min(kSpan, p.queries - begin);
+    for_panels(count, [&](int64_t at, int64_t width) HWY_ATTR {
+      if (count - at > std::max<int64_t>(kLanes / 4, 1) && p.keys > 0) {
+        return QueryPanel(p, head, begin + at, width, member.scratch<float>()).run();
+      }
+      for (int64_t query = at; query < count; ++query) {
+        attend_row(p, head, begin + query, member.scratch<float>());
+      }
+    });
+  };
+  const Team alone(team.scratch<std::byte>());
+  (team.worth(cycles * static_cast<double>(heads * spans)) > 1 ? team : alone)
+      .parallel_for(heads * spans, work);
+}
+
+}  // namespace
+}  // namespace strop::kernels::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace strop::kernels {
+
+HWY_EXPORT(scratch_bytes);
+HWY_EXPORT(attend_all);
+
+int64_t attention_scratch_bytes(int64_t depth, int64_t value_depth, int64_t keys) {
+  return HWY_DYNAMIC_DISPATCH(scratch_bytes)(depth, value_depth, keys);
+}
+
+void attend(const Attention& problem, const Team& team) {
+  HWY_DYNAMIC_DISPATCH(attend_all)(problem, team);
+}
+
+}  // namespace strop::kernels
+#endif

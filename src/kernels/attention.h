@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+
+#include "base/team.h"
+#include "kernels/matrix.h"
+
+namespace strop::kernels {
+
+/// One matrix for each batch item and head.
+struct Heads {
+  Matrix first;
+  int64_t batch_stride;
+  int64_t head_stride;
+
+  Matrix of(int64_t item, int64_t head) const {
+    return {first.data + item * batch_stride + head * head_stride, first.row_stride, first.col_stride};
+  }
+};
+
+/// softmax(scale q k^T + mask) v. The elements of a row of `q`, `k`, `v` or `out` are adjacent.
+struct Attention {
+  int64_t batch;
+  int64_t heads;
+  int64_t key_heads;  ///< Divides `heads`; consecutive heads share a key head.
+  int64_t queries;
+  int64_t keys;
+  int64_t depth;
+  int64_t value_depth;
+  float scale;
+  bool causal;  ///< Query i sees keys 0 to i.
+  /// What a query gets when every key is masked: zeros, as from torch's fused attention, or NaN, as
+  /// from a plain softmax.
+  bool zero_masked_rows;
+  Heads q, k, v;
+  Heads mask;  ///< Optional: `first.data` may be null.
+  Heads out;
+};
+
+int64_t attention_scratch_bytes(int64_t depth, int64_t value_depth, int64_t keys);
+void attend(const Attention& problem, const Team& team);
+
+}  // namespace strop::kernels

@@ -1,0 +1,252 @@
+#include "kernels/gemm.h"
+
+#include "base/layout.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/gemm.cpp"
+#include <hwy/foreach_target.h>
+// Per-target headers come after foreach_target.h.
+#include "kernels/tile-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace strop::kernels::HWY_NAMESPACE {
+namespace {
+
+/// Packed operands stay in the second-level cache, beside what streams past them.
+constexpr int64_t kPackedFloats = 96 << 10;
+/// Columns are dealt to threads, and transposed, in groups of a cache line.
+constexpr int64_t kGroup = 16;
+/// Beyond this depth, a single panel of all of it would leave the cache.
+constexpr int64_t kMaxWholeDepth = 8192;
+
+/// One thread's part of one product.
+struct Part {
+  Matrix a;
+  int64_t depth;
+  const Factor& factor;
+  Rectangle area;
+  Finished finished;
+
+  float* out(int64_t row, int64_t col) const { return factor.out + row * factor.out_stride + col; }
+};
+
+/// Rows that would fill less than half of a vector are cheaper as dot products.
+int64_t dotted_rows(Matrix a, int64_t rows) {
+  const int64_t rest = rows % kLanes;
+  return a.col_stride == 1 && rest <= kLanes / 2 ? rest : 0;
+}
+
+/// For weights stored one output to a row, as nn.Linear's are. The tile computes the transposed
+/// product: it broadcasts the weights from where they lie, once, against the packed activations.
+void stream_weights(const Part& part, const float* packed) {
+  constexpr int64_t kReported = 8 * kGroup;
+  const auto [row, rows, first_col, cols] = part.area;
+  const Matrix weights = part.factor.b.transposed();
+  const int64_t tiled = rows - dotted_rows(part.a, rows);
+  const int64_t panels = std::max<int64_t>(ceil_div(tiled, kPanelWidth), 1);
+  const int64_t stride = part.factor.out_stride;
+  HWY_ALIGN float square[kGroup * kPanelWidth];
+
+  Tile tile;
+  tile.depth = part.depth;
+  tile.ahead_step = ceil_div(kTileRows * static_cast<int64_t>(sizeof(float)), panels);
+  int64_t reported = first_col;
+  for (int64_t col = first_col, end = first_col + cols; col < end; col += kGroup) {
+    const int64_t count = std::min(kGroup, end - col);
+    // While this group is multiplied, the next one arrives from memory.
+    const auto* ahead = reinterpret_cast<const char*>(weights.at(col + count < end ? col + count : col, 0));
+    int64_t fetched = 0;
+    for_panels(tiled, [&](int64_t at, int64_t width) HWY_ATTR {
+      for (int64_t c = 0; c < count; c += kTileRows) {
+        tile.aim(weights.from(col + c, 0), count - c);
+        tile.ahead = ahead + fetched;
+        fetched += tile.ahead_step * part.depth;
+        multiply(tile, packed + at * part.depth, width, square + c * width, width);
+      }
+      transpose(square, width, count, std::min(width, tiled - at), part.out(row + at, col), stride);
+    });
+    if (tiled < rows) {
+      dot_rows(part.a.from(row + tiled, 0), rows - tiled, weights.from(col, 0), count, part.depth,
+               part.out(row + tiled, col), stride);
+    }
+    const int64_t done = col + count - reported;
+    if (col + count == end || (done >= kReported && done * rows >= 2048)) {
+      part.finished({row, rows, reported, done});
+      reported += done;
+    }
+  }
+}
+
+/// The classic order: blocks of the right-hand side are packed, and rows of `a` stream past.
+void stream_activations(const Part& part, float* packed) {
+  constexpr int64_t kWidest = 384;
+  constexpr int64_t kReported = 4 * kTileRows;
+  const auto [first_row, rows, first_col, all_cols] = part.area;
+  const int64_t widest = round_up(ceil_div(all_cols, ceil_div(all_cols, kWidest)), kGroup);
+  // A few rows pay little back for a block, so theirs is small enough to stay in the nearest cache.
+  const int64_t limit = rows <= 64 ? 32 : kPackedFloats / widest;
+  const int64_t deepest = ceil_div(part.depth, ceil_div(part.depth, limit));
+
+  Tile tile;
+  for (int64_t col = first_col; col < first_col + all_cols; col += widest) {
+    const int64_t cols = std::min(widest, first_col + all_cols - col);
+    for (int64_t k = 0; k < part.depth; k += deepest) {
+      tile.depth = std::min(deepest, part.depth - k);
+      tile.accumulate = k > 0;
+      pack_panels(part.factor.b.from(k, col), tile.depth, cols, packed);
+      // Each tile fetches one row of the next block.
+      int64_t next = k + tile.depth;
+      const int64_t next_end = part.factor.b.col_stride == 1 ? std::min(next + deepest, part.depth) : 0;
+      for (int64_t r = 0; r < rows; r += kTileRows) {
+        tile.aim(part.a.from(first_row + r, k), rows - r);
+        for_panels(cols, [&](int64_t at, int64_t width) HWY_ATTR {
+          tile.ahead = next < next_end ? part.factor.b.at(next++, col) : nullptr;
+          tile.ahead_step = tile.ahead == nullptr ? 0 : ceil_div(cols * 4, tile.depth);
+          multiply(tile, packed + at * tile.depth, width, part.out(first_row + r, col + at),
+                   part.factor.out_stride, rows - r, cols - at);
+        });
+        const int64_t done = std::min(r + kTileRows, rows);
+        if (k + tile.depth == part.depth && (done == rows || done % kReported == 0)) {
+          const int64_t from = r / kReported * kReported;
+          part.finished({first_row + from, done - from, col, cols});
+        }
+      }
+    }
+  }
+}
+
+enum class Method : uint8_t { dots, combine, weights, activations };
+
+Method choose(Matrix a, int64_t rows, int64_t depth, const Factor& factor) {
+  const bool output_rows = factor.b.row_stride == 1;
+  if (depth == 0) return Method::combine;
+  if (output_rows && a.col_stride == 1 && (factor.cols <= 4 || rows <= std::max<int64_t>(kLanes / 2, 1))) {
+    return Method::dots;
+  }
+  if (factor.b.col_stride == 1) return rows <= 3 ? Method::combine : Method::activations;
+  // Streaming the weights transposes the activations and the result; the classic order transposes
+  // the weights. Take the one that moves less.
+  const bool few_rows = rows * (depth + factor.cols) <= 2 * depth * factor.cols || rows <= kPanelWidth;
+  return output_rows && few_rows && depth <= kMaxWholeDepth ? Method::weights : Method::activations;
+}
+
+int64_t packed_rows(int64_t depth) {
+  return std::max<int64_t>(kPackedFloats / std::max<int64_t>(depth, 1) / kPanelWidth, 1) * kPanelWidth;
+}
+
+int64_t scratch_bytes(int64_t rows, int64_t depth, int64_t cols) {
+  const int64_t for_weights =
+      depth <= kMaxWholeDepth ? round_up(std::min(rows, 2 * packed_rows(depth)), kLanes) * depth : 0;
+  const int64_t for_activations = std::min(kPackedFloats, round_up(cols, kGroup) * depth);
+  return std::max(for_weights, for_activations) * static_cast<int64_t>(sizeof(float));
+}
+
+/// Computes `area`, whose columns count groups across all the factors.
+void multiply_area(Matrix a, int64_t all_rows, int64_t depth, std::span<const Factor> factors,
+                   Rectangle area, FunctionRef<void(size_t, const Rectangle&)> finished, float* scratch) {
+  bool packed = false;
+  int64_t group = 0;
+  for (size_t f = 0; f < factors.size(); ++f) {
+    const Factor& factor = factors[f];
+    const int64_t col = std::max<int64_t>(area.col - group, 0) * kGroup;
+    const int64_t cols = std::min((area.col + area.cols - group) * kGroup, factor.cols) - col;
+    group += ceil_div(factor.cols, kGroup);
+    if (cols <= 0) continue;
+
+    const auto report = [&](const Rectangle& done) { finished(f, done); };
+    const Part part{a, depth, factor, {area.row, area.rows, col, cols}, report};
+    const Matrix rows = a.from(area.row, 0);
+    switch (choose(a, all_rows, depth, factor)) {
+      case Method::dots:
+        dot_rows(rows, area.rows, factor.b.transposed().from(col, 0), cols, depth,
+                 part.out(area.row, col), factor.out_stride);
+        report(part.area);
+        break;
+      case Method::combine:
+        combine_rows(rows, area.rows, factor.b.from(0, col), cols, depth, part.out(area.row, col),
+                     factor.out_stride);
+        report(part.area);
+        break;
+      case Method::weights:
+        if (!packed) {
+          pack_panels(rows.transposed(), depth, area.rows - dotted_rows(a, area.rows), scratch);
+        }
+        packed = true;
+        stream_weights(part, scratch);
+        break;
+      case Method::activations:
+        packed = false;
+        stream_activations(part, scratch);
+        break;
+    }
+  }
+}
+
+void multiply_all(Matrix a, int64_t rows, int64_t depth, std::span<const Factor> factors,
+                  FunctionRef<void(size_t, const Rectangle&)> finished, const Team& team) {
+  int64_t groups = 0;
+  bool packs_rows = false;
+  for (const Factor& factor : factors) {
+    groups += ceil_div(factor.cols, kGroup);
+    packs_rows = packs_rows || choose(a, rows, depth, factor) == Method::weights;
+  }
+  if (rows == 0 || groups == 0) return;
+
+  // Even a single row has to read all the weights, which costs as much as a few rows' arithmetic.
+  const auto columns = static_cast<double>(groups * kGroup);
+  const int64_t threads =
+      team.worth(static_cast<double>(rows + 2) * columns * static_cast<double>(depth + 8) / kLanes);
+  const int64_t unit = packs_rows ? kLanes : kTileRows;
+  const int64_t units = ceil_div(rows, unit);
+  // A thread reads its rows of `a` and its columns of the factors. Of the grids that use every
+  // thread, take the one in which the slowest thread has the least to do.
+  const int64_t fewest = packs_rows ? ceil_div(units * unit, 2 * packed_rows(depth)) : 1;
+  int64_t down = 1;
+  int64_t across = 1;
+  double best = kInfinity;
+  for (int64_t ways = 1; ways <= threads; ++ways) {
+    const int64_t tall = std::min(round_up(fewest, ways), units);
+    const int64_t wide = std::min(threads / ways, groups);
+    const auto height = static_cast<double>(ceil_div(units, tall) * unit);
+    const auto width = static_cast<double>(ceil_div(groups, wide) * kGroup);
+    const double cost = static_cast<double>(ceil_div(tall, ways)) * (height * width + 8 * (height + width));
+    if (cost < best) {
+      best = cost;
+      down = tall;
+      across = wide;
+    }
+  }
+
+  const auto task = [&](int64_t index, const Team& member) HWY_ATTR {
+    const int64_t i = index % down;
+    const int64_t j = index / down;
+    const int64_t row = units * i / down * unit;
+    const int64_t group = groups * j / across;
+    const Rectangle area{row, std::min(units * (i + 1) / down * unit, rows) - row, group,
+                         groups * (j + 1) / across - group};
+    multiply_area(a, rows, depth, factors, area, finished, member.scratch<float>());
+  };
+  team.parallel_for(down * across, task);
+}
+
+}  // namespace
+}  // namespace strop::kernels::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace strop::kernels {
+
+HWY_EXPORT(scratch_bytes);
+HWY_EXPORT(multiply_all);
+
+int64_t gemm_scratch_bytes(int64_t rows, int64_t depth, int64_t cols) {
+  return HWY_DYNAMIC_DISPATCH(scratch_bytes)(rows, depth, cols);
+}
+
+void gemm(Matrix a, int64_t rows, int64_t depth, std::span<const Factor> factors,
+          FunctionRef<void(size_t, const Rectangle&)> finished, const Team& team) {
+  HWY_DYNAMIC_DISPATCH(multiply_all)(a, rows, depth, factors, finished, team);
+}
+
+}  // namespace strop::kernels
+#endif

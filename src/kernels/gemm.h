@@ -1,0 +1,27 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "base/team.h"
+#include "kernels/matrix.h"
+
+namespace strop::kernels {
+
+/// One right-hand side, `depth` x `cols`, and where its product goes.
+struct Factor {
+  Matrix b;
+  int64_t cols;
+  float* out;
+  int64_t out_stride;
+};
+
+/// The scratch that each member of the team needs for `gemm`.
+int64_t gemm_scratch_bytes(int64_t rows, int64_t depth, int64_t cols);
+
+/// Multiplies `a` (`rows` x `depth`) by each factor. Any strides work; operands are read where they
+/// lie, and nothing is kept between calls. `finished` gets the factor's index.
+void gemm(Matrix a, int64_t rows, int64_t depth, std::span<const Factor> factors,
+          FunctionRef<void(size_t, const Rectangle&)> finished, const Team& team);
+
+}  // namespace strop::kernels

@@ -1,0 +1,135 @@
+#include "kernels/map.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/memory.h"
+#include "kernels/map_run.h"
+
+namespace strop::kernels {
+namespace {
+
+using Kind = Map::Instruction::Kind;
+
+/// Registers hold float32 or int64. Truth values are the floats 0 and 1.
+DType lane_of(DType type) { return is_integer(type) ? DType::i64 : DType::f32; }
+
+/// Writes instructions whose sources number earlier instructions, then gives them registers.
+class Assembler {
+ public:
+  explicit Assembler(std::span<const DType> inputs) : types_(inputs.begin(), inputs.end()) {
+    places_.assign(inputs.size(), -1);
+  }
+
+  void add(const Map::Call& call) {
+    const Function* function = find_function(call.function);
+    require(function != nullptr, "there is no elementwise function ", call.function);
+    require(std::ssize(call.arguments) == function->arity, call.function, " takes ",
+            function->arity, " arguments, not ", call.arguments.size());
+    for (const int argument : call.arguments) {
+      require(argument >= 0 && argument < std::ssize(types_), call.function, " reads value ",
+              argument, " of ", types_.size());
+    }
+    const DType type = types_[call.arguments.back()];
+    require(function->accepts(type) && is_computable(call.type), call.function, " cannot turn ",
+            type, " into ", call.type);
+
+    const DType lane = lane_of(type);
+    Map::Instruction apply{Kind::apply, lane, lane, static_cast<uint8_t>(function->index), 0, {}};
+    for (size_t i = 0; i < apply.sources.size(); ++i) {
+      apply.sources[i] = i < call.arguments.size() ? convert(fetch(call.arguments[i]), lane)
+                                                   : apply.sources[0];
+    }
+    uint8_t result = function->name == "cast" ? apply.sources[0] : emit(apply);
+    // A trip through a narrow integer type wraps the value as that type does.
+    if (is_integer(call.type)) result = convert(result, call.type);
+    places_.push_back(convert(result, lane_of(call.type)));
+    types_.push_back(call.type);
+    cycles += function->cycles;
+  }
+
+  Map::Code finish(std::span<const DType> inputs) {
+    if (static_cast<size_t>(places_.back()) + 1 != code_.size()) {
+      const auto last = static_cast<uint8_t>(places_.back());
+      emit({Kind::apply, code_[last].to, code_[last].to, 0, 0, {last, last, last}});
+    }
+    const int registers = assign_registers();
+    const bool wide = std::ranges::any_of(code_, [](auto& i) { return i.to == DType::i64; });
+    // An odd number of cache lines keeps the registers out of each other's cache sets.
+    const int64_t lines = (std::min<int64_t>(kRegisterFileBytes / registers / kAlignment, 128) - 1) | 1;
+    return {code_, {inputs.begin(), inputs.end()}, types_.back(), registers, lines * kAlignment,
+            (lines - 1) * kAlignment / (wide ? 8 : 4)};
+  }
+
+  int cycles = 0;
+
+ private:
+  uint8_t emit(const Map::Instruction& instruction) {
+    require(code_.size() < 255, "an elementwise chain is too long");
+    code_.push_back(instruction);
+    cycles += 2;
+    return static_cast<uint8_t>(code_.size() - 1);
+  }
+
+  uint8_t fetch(int value) {
+    if (places_[value] < 0) {
+      const DType type = types_[value];
+      require(is_computable(type) || type == DType::f64, "cannot compute with ", type);
+      places_[value] = emit({Kind::load, type, lane_of(type), static_cast<uint8_t>(value), 0, {}});
+    }
+    return static_cast<uint8_t>(places_[value]);
+  }
+
+  uint8_t convert(uint8_t source, DType to) {
+    const DType from = code_[source].to;
+    return from == to ? source : emit({Kind::convert, from, to, 0, 0, {source, source, source}});
+  }
+
+  int assign_registers() {
+    std::vector<size_t> last_use(code_.size());
+    for (size_t i = 0; i < code_.size(); ++i) {
+      last_use[i] = i;
+      if (code_[i].kind == Kind::load) continue;
+      for (const uint8_t source : code_[i].sources) last_use[source] = i;
+    }
+    std::vector<size_t> busy_until;
+    for (size_t i = 0; i < code_.size(); ++i) {
+      if (code_[i].kind != Kind::load) {
+        for (uint8_t& source : code_[i].sources) source = code_[source].target;
+      }
+      auto free = std::ranges::find_if(busy_until, [&](size_t until) { return until < i; });
+      if (free == busy_until.end()) free = busy_until.insert(free, 0);
+      *free = last_use[i];
+      code_[i].target = static_cast<uint8_t>(free - busy_until.begin());
+    }
+    require(std::ssize(busy_until) <= kMaxRegisters, "an elementwise chain is too wide");
+    return static_cast<int>(busy_until.size());
+  }
+
+  std::vector<DType> types_;  // Of each input and call.
+  std::vector<int> places_;   // The instruction that gives each, or -1.
+  std::vector<Map::Instruction> code_;
+};
+
+}  // namespace
+
+const Function* find_function(std::string_view name) {
+  const auto all = all_functions();
+  const auto found = std::ranges::find(all, name, &Function::name);
+  return found == all.end() ? nullptr : &*found;
+}
+
+Map::Map(std::span<const DType> inputs, std::span<const Call> calls) {
+  require(inputs.size() <= kMaxInputs && !calls.empty() && calls.size() <= kMaxCalls,
+          "an elementwise chain has up to ", kMaxInputs, " inputs and 1 to ", kMaxCalls, " calls");
+  Assembler assembler(inputs);
+  for (const Call& call : calls) assembler.add(call);
+  code_ = assembler.finish(inputs);
+  cycles_ = assembler.cycles / 12.0;
+}
+
+void Map::run(int64_t rows, int64_t cols, const Block* inputs, Block output) const {
+  if (rows > 0 && cols > 0) run_map(code_, rows, cols, inputs, output);
+}
+
+}  // namespace strop::kernels

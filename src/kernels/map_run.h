@@ -1,0 +1,14 @@
+#pragma once
+
+#include "kernels/map.h"
+
+namespace strop::kernels {
+
+/// Stack space for all of a map's registers.
+inline constexpr int64_t kRegisterFileBytes = 24 << 10;
+inline constexpr int kMaxRegisters = 56;
+
+/// The vector half of `Map`; map.cpp translates calls into the code that this runs.
+void run_map(const Map::Code& code, int64_t rows, int64_t cols, const Block* inputs, Block output);
+
+}  // namespace strop::kernels

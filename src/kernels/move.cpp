@@ -1,0 +1,135 @@
+#include "kernels/move.h"
+
+#include <cstring>
+
+#include "base/error.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/move.cpp"
+#include <hwy/foreach_target.h>
+// Per-target headers come after foreach_target.h.
+#include "kernels/simd-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace strop::kernels::HWY_NAMESPACE {
+namespace {
+
+/// Stands for any element type of its size.
+template <size_t kSize>
+struct [[gnu::may_alias]] Bits {
+  alignas(kSize) std::byte bytes[kSize];
+};
+
+template <class T>
+HWY_INLINE void copy_row(const T* from, int64_t from_stride, int64_t cols, T* to, int64_t to_stride) {
+  if (from_stride != 1 || to_stride != 1) {
+    for (int64_t c = 0; c < cols; ++c) to[c * to_stride] = from[c * from_stride];
+  } else if (sizeof(T) == sizeof(float) && cols <= 256) {
+    copy_floats(reinterpret_cast<const float*>(from), cols, reinterpret_cast<float*>(to));
+  } else {
+    std::memcpy(to, from, cols * sizeof(T));
+  }
+}
+
+template <class T>
+void copy_as(int64_t rows, int64_t cols, Block from, Block to) {
+  const auto* source = static_cast<const T*>(from.data);
+  auto* target = static_cast<T*>(to.data);
+  if (sizeof(T) == sizeof(float) && to.col_stride == 1) {
+    if (from.row_stride == 1 && from.col_stride > 1 && rows > 2) {
+      return transpose(static_cast<const float*>(from.data), from.col_stride, cols, rows,
+                       static_cast<float*>(to.data), to.row_stride);
+    }
+    if (from.col_stride == 0) {
+      for (int64_t r = 0; r < rows; ++r) {
+        float bits = 0;
+        std::memcpy(&bits, source + r * from.row_stride, sizeof(bits));
+        fill_floats(bits, cols, static_cast<float*>(to.data) + r * to.row_stride);
+      }
+      return;
+    }
+  }
+  for (int64_t r = 0; r < rows; ++r) {
+    copy_row(source + r * from.row_stride, from.col_stride, cols, target + r * to.row_stride,
+             to.col_stride);
+  }
+}
+
+HWY_INLINE int64_t displacement(const Lookup& lookup, int64_t row, int64_t col, bool wrap) {
+  const Block& block = lookup.positions;
+  const int64_t given = static_cast<const int64_t*>(block.data)[row * block.row_stride + col * block.col_stride];
+  const int64_t position = wrap && given < 0 ? given + lookup.limit : given;
+  if (HWY_UNLIKELY(static_cast<uint64_t>(position) >= static_cast<uint64_t>(lookup.limit))) {
+    fail("index ", int64_t{given}, " is out of range for a dimension of size ", lookup.limit);
+  }
+  return position * lookup.stride;
+}
+
+template <class T>
+void gather_as(int64_t rows, int64_t cols, Block from, std::span<const Lookup> lookups, bool wrap,
+               Block to) {
+  for (int64_t r = 0; r < rows; ++r) {
+    int64_t start = r * from.row_stride;
+    const Lookup* varying = nullptr;
+    int count = 0;
+    for (const Lookup& lookup : lookups) {
+      if (lookup.positions.col_stride == 0) {
+        start += displacement(lookup, r, 0, wrap);
+      } else {
+        varying = &lookup;
+        ++count;
+      }
+    }
+    const T* source = static_cast<const T*>(from.data) + start;
+    T* target = static_cast<T*>(to.data) + r * to.row_stride;
+    if (count == 0) {
+      copy_row(source, from.col_stride, cols, target, to.col_stride);
+    } else if (count == 1) {
+      const Lookup only = *varying;
+      for (int64_t c = 0; c < cols; ++c) {
+        target[c * to.col_stride] = source[c * from.col_stride + displacement(only, r, c, wrap)];
+      }
+    } else {
+      for (int64_t c = 0; c < cols; ++c) {
+        int64_t at = c * from.col_stride;
+        for (const Lookup& lookup : lookups) {
+          if (lookup.positions.col_stride != 0) at += displacement(lookup, r, c, wrap);
+        }
+        target[c * to.col_stride] = source[at];
+      }
+    }
+  }
+}
+
+void copy_any(int64_t size, int64_t rows, int64_t cols, Block from, Block to) {
+  constexpr std::array kBySize{copy_as<Bits<1>>, copy_as<Bits<2>>, copy_as<Bits<4>>, copy_as<Bits<8>>};
+  kBySize[__builtin_ctzll(size)](rows, cols, from, to);
+}
+
+void gather_any(int64_t size, int64_t rows, int64_t cols, Block from, std::span<const Lookup> lookups,
+                bool wrap, Block to) {
+  constexpr std::array kBySize{gather_as<Bits<1>>, gather_as<Bits<2>>, gather_as<Bits<4>>, gather_as<Bits<8>>};
+  kBySize[__builtin_ctzll(size)](rows, cols, from, lookups, wrap, to);
+}
+
+}  // namespace
+}  // namespace strop::kernels::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace strop::kernels {
+
+HWY_EXPORT(copy_any);
+HWY_EXPORT(gather_any);
+
+void copy(int64_t size, int64_t rows, int64_t cols, Block from, Block to) {
+  HWY_DYNAMIC_DISPATCH(copy_any)(size, rows, cols, from, to);
+}
+
+void gather(int64_t size, int64_t rows, int64_t cols, Block from, std::span<const Lookup> lookups,
+            bool wrap, Block to) {
+  HWY_DYNAMIC_DISPATCH(gather_any)(size, rows, cols, from, lookups, wrap, to);
+}
+
+}  // namespace strop::kernels
+#endif

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "kernels/map.h"
+
+namespace strop::kernels {
+
+/// Copies elements of `size` bytes (1, 2, 4 or 8), bit for bit.
+void copy(int64_t size, int64_t rows, int64_t cols, Block from, Block to);
+
+/// Positions along one dimension of a gather's source.
+struct Lookup {
+  Block positions;  ///< int64
+  int64_t limit;
+  int64_t stride;  ///< Of that dimension.
+};
+
+/// to[r][c] = from[r][c], displaced by each lookup's position at [r][c]. With `wrap`, negative
+/// positions count from the end. Throws on a position out of range, without reading there.
+void gather(int64_t size, int64_t rows, int64_t cols, Block from, std::span<const Lookup> lookups,
+            bool wrap, Block to);
+
+}  // namespace strop::kernels

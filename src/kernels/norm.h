@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstdint>
+
+#include "base/team.h"
+
+namespace strop::kernels {
+
+/// Layer norm, or RMS norm, of contiguous rows. Pointers marked optional may be null.
+struct Norm {
+  int64_t rows;
+  int64_t cols;
+  float epsilon;
+  bool centre;  ///< Subtracts the mean.
+  const float* x;
+  const float* addend;  ///< Optional: added to `x` first.
+  const float* weight;  ///< Optional.
+  const float* bias;    ///< Optional.
+  float* out;
+  float* sum;  ///< Optional: receives `x + addend`.
+};
+
+void normalise(const Norm& norm, const Team& team);
+
+enum class Softmax : uint8_t {
+  plain,
+  logarithm,
+  safe,  ///< A row of minus infinities gives zeros, not NaN.
+};
+
+void softmax(Softmax kind, const float* x, int64_t rows, int64_t cols, float* out, const Team& team);
+
+}  // namespace strop::kernels

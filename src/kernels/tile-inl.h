@@ -1,0 +1,234 @@
+// The register tile behind every matrix product, convolution and attention.
+#if defined(STROP_KERNELS_TILE_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef STROP_KERNELS_TILE_INL_H
+#undef STROP_KERNELS_TILE_INL_H
+#else
+#define STROP_KERNELS_TILE_INL_H
+#endif
+
+#include <span>
+
+#include "base/layout.h"
+#include "kernels/matrix.h"
+#include "kernels/simd-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace strop::kernels::HWY_NAMESPACE {
+
+// A tile multiplies rows that are read where they lie, one broadcast float at a time, by a packed
+// *panel* up to three vectors wide. With 16 registers, 4 x 3 sums, 3 panel vectors and a broadcast
+// fill them all; with 32, 8 x 3 fit. Two FMA units with a latency of 4 need 8 independent sums. More
+// than 8 rows would overflow a set of the first-level cache when their stride is a power of two.
+inline constexpr int64_t kTileRows = kLanes == 16 || (HWY_ARCH_ARM_A64 && kLanes > 1) ? 8 : 4;
+inline constexpr int64_t kPanelVectors = 3;
+inline constexpr int64_t kPanelWidth = kPanelVectors * kLanes;
+
+/// The width of the next panel when `left` columns remain: whole vectors, and 2 + 2 before 3 + 1.
+HWY_INLINE int64_t next_panel_width(int64_t left) {
+  const int64_t vectors = ceil_div(left, kLanes);
+  return kLanes * (vectors == 4 ? 2 : std::min(vectors, kPanelVectors));
+}
+
+/// Calls `body(col, width)` for each panel of `cols` columns. Packed, a panel starts at
+/// `col * depth` and holds `depth` rows of `width` floats.
+template <class Body>
+HWY_INLINE void for_panels(int64_t cols, const Body& body) {
+  for (int64_t col = 0; col < cols;) {
+    const int64_t width = next_panel_width(cols - col);
+    body(col, width);
+    col += width;
+  }
+}
+
+/// Packs `depth` x `cols` of `source` as one panel, with zeros up to `width`.
+inline HWY_NOINLINE HWY_MAYBE_UNUSED void pack_panel(Matrix source, int64_t depth, int64_t cols,
+                                                     int64_t width, float* panel) {
+  if (source.col_stride == 1) {
+    for (int64_t k = 0; k < depth; ++k) {
+      for (int64_t i = 0; i < width; i += kLanes) {
+        store(load(source.at(k, 0) + i, cols - i), panel + k * width + i);
+      }
+    }
+  } else if (source.row_stride == 1) {
+    transpose(source.data, source.col_stride, cols, depth, panel, width, true);
+  } else {
+    for (int64_t k = 0; k < depth; ++k) {
+      for (int64_t i = 0; i < width; ++i) panel[k * width + i] = i < cols ? *source.at(k, i) : 0;
+    }
+  }
+}
+
+HWY_INLINE void pack_panels(Matrix source, int64_t depth, int64_t cols, float* packed) {
+  for_panels(cols, [&](int64_t col, int64_t width) HWY_ATTR {
+    pack_panel(source.from(0, col), depth, std::min(width, cols - col), width, packed + col * depth);
+  });
+}
+
+inline constexpr int64_t kOneRun[] = {0};
+
+struct Tile {
+  const float* rows[kTileRows];
+  int64_t step = 1;  ///< Between a row's elements.
+  /// A row is read as runs of `depth` elements, which start at these offsets.
+  std::span<const int64_t> runs = kOneRun;
+  int64_t depth = 0;
+  bool accumulate = false;
+  /// Memory that a later tile will need: `ahead_step` bytes of it are fetched per element.
+  const void* ahead = nullptr;
+  int64_t ahead_step = 0;
+
+  /// Points at `count` rows of `matrix`. Missing rows repeat the last.
+  HWY_INLINE void aim(Matrix matrix, int64_t count) {
+    for (int64_t r = 0; r < kTileRows; ++r) rows[r] = matrix.at(std::min(r, count - 1), 0);
+    step = matrix.col_stride;
+  }
+};
+
+template <int64_t kVectors>
+HWY_NOINLINE void multiply_vectors(const Tile& tile, const float* panel, float* out, int64_t stride) {
+  V sums[kTileRows][kVectors];
+  const float* rows[kTileRows];
+#pragma GCC unroll 8
+  for (int64_t r = 0; r < kTileRows; ++r) {
+    rows[r] = tile.rows[r];
+#pragma GCC unroll 3
+    for (int64_t v = 0; v < kVectors; ++v) sums[r][v] = zero();
+  }
+  // An integer, because it may run past the end of what it points into.
+  auto ahead = reinterpret_cast<uintptr_t>(tile.ahead != nullptr ? tile.ahead : panel);
+  const int64_t ahead_step = tile.ahead_step;
+  const int64_t step = tile.step;
+  for (int64_t at : tile.runs) {
+    for (const float* end = panel + tile.depth * kVectors * kLanes; panel != end;) {
+      __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);  // NOLINT(*-int-to-ptr)
+      V columns[kVectors];
+#pragma GCC unroll 3
+      for (int64_t v = 0; v < kVectors; ++v) columns[v] = load(panel + v * kLanes);
+#pragma GCC unroll 8
+      for (int64_t r = 0; r < kTileRows; ++r) {
+        const V factor = splat(rows[r][at]);
+#pragma GCC unroll 3
+        for (int64_t v = 0; v < kVectors; ++v) sums[r][v] = hn::MulAdd(factor, columns[v], sums[r][v]);
+      }
+      panel += kVectors * kLanes;
+      at += step;
+      ahead += ahead_step;
+    }
+  }
+  const bool accumulate = tile.accumulate;
+#pragma GCC unroll 8
+  for (int64_t r = 0; r < kTileRows; ++r) {
+#pragma GCC unroll 3
+    for (int64_t v = 0; v < kVectors; ++v) {
+      float* to = out + r * stride + v * kLanes;
+      store(accumulate ? hn::Add(sums[r][v], load(to)) : sums[r][v], to);
+    }
+  }
+}
+
+/// Writes all kTileRows x `width` results.
+HWY_INLINE void multiply(const Tile& tile, const float* panel, int64_t width, float* out,
+                         int64_t stride) {
+  if (width == 3 * kLanes) return multiply_vectors<3>(tile, panel, out, stride);
+  if (width == 2 * kLanes) return multiply_vectors<2>(tile, panel, out, stride);
+  multiply_vectors<1>(tile, panel, out, stride);
+}
+
+/// Writes no more than `rows` x `cols` results.
+inline HWY_MAYBE_UNUSED void multiply(const Tile& tile, const float* panel, int64_t width, float* out,
+                                      int64_t stride, int64_t rows, int64_t cols) {
+  if (rows >= kTileRows && cols >= width) return multiply(tile, panel, width, out, stride);
+  HWY_ALIGN float whole[kTileRows * kPanelWidth];
+  Tile fresh = tile;
+  fresh.accumulate = false;
+  multiply(fresh, panel, width, whole, width);
+  for (int64_t r = 0; r < std::min(rows, kTileRows); ++r) {
+    float* to = out + r * stride;
+    for_vectors(std::min(cols, width), [&](int64_t i, int64_t n) HWY_ATTR {
+      const V v = load(whole + r * width + i);
+      store(tile.accumulate ? hn::Add(v, load(to + i, n)) : v, to + i, n);
+    });
+  }
+}
+
+/// out[r][c] = row r of `a` times row c of `b`, for kRows x 4 pairs; both are read along the rows.
+/// Only `cols` rows of `b` exist.
+template <int64_t kRows>
+HWY_INLINE void dot_tile(Matrix a, Matrix b, int64_t cols, int64_t depth, float* out, int64_t stride) {
+  V sums[kRows][4];
+  const float* weights[4];
+#pragma GCC unroll 4
+  for (int64_t c = 0; c < 4; ++c) {
+    weights[c] = b.at(std::min(c, cols - 1), 0);
+#pragma GCC unroll 4
+    for (int64_t r = 0; r < kRows; ++r) sums[r][c] = zero();
+  }
+  for_vectors(depth, [&](int64_t k, int64_t n) __attribute__((always_inline)) HWY_ATTR {
+    V w[4];
+#pragma GCC unroll 4
+    for (int64_t c = 0; c < 4; ++c) w[c] = load(weights[c] + k, n);
+#pragma GCC unroll 4
+    for (int64_t r = 0; r < kRows; ++r) {
+      const V x = load(a.at(r, 0) + k, n);
+#pragma GCC unroll 4
+      for (int64_t c = 0; c < 4; ++c) sums[r][c] = hn::MulAdd(x, w[c], sums[r][c]);
+    }
+  });
+#pragma GCC unroll 4
+  for (int64_t r = 0; r < kRows; ++r) {
+#pragma GCC unroll 4
+    for (int64_t c = 0; c < 4; ++c) {
+      if (c < cols) out[r * stride + c] = sum_of(sums[r][c]);
+    }
+  }
+}
+
+/// out = a b^T by dot products, with nothing packed: for few rows or few columns.
+inline HWY_NOINLINE HWY_MAYBE_UNUSED void dot_rows(Matrix a, int64_t rows, Matrix b, int64_t cols,
+                                                   int64_t depth, float* out, int64_t stride) {
+  constexpr int64_t kMost = kTileRows / 2;
+  for (int64_t c = 0; c < cols; c += 4) {
+    const Matrix w = b.from(c, 0);
+    int64_t r = 0;
+    for (; r + kMost <= rows; r += kMost) {
+      dot_tile<kMost>(a.from(r, 0), w, cols - c, depth, out + r * stride + c, stride);
+    }
+    for (; r + 2 <= rows; r += 2) {
+      dot_tile<2>(a.from(r, 0), w, cols - c, depth, out + r * stride + c, stride);
+    }
+    if (r < rows) dot_tile<1>(a.from(r, 0), w, cols - c, depth, out + r * stride + c, stride);
+  }
+}
+
+/// out = a b as sums of scaled rows of `b`, which is read once, in order: for few rows of `a`.
+inline HWY_NOINLINE HWY_MAYBE_UNUSED void combine_rows(Matrix a, int64_t rows, Matrix b, int64_t cols,
+                                                       int64_t depth, float* out, int64_t stride) {
+  constexpr int64_t kGroup = 8;
+  for (int64_t r = 0; r < rows; ++r) fill_floats(0, cols, out + r * stride);
+  const auto add = [&](int64_t k, auto group) HWY_ATTR {
+    for (int64_t r = 0; r < rows; ++r) {
+      V factors[group.value];
+#pragma GCC unroll 8
+      for (int64_t g = 0; g < group.value; ++g) factors[g] = splat(*a.at(r, k + g));
+      float* to = out + r * stride;
+      const float* from = b.at(k, 0);
+      const int64_t step = b.row_stride;
+      for_vectors(cols, [&](int64_t i, int64_t n) __attribute__((always_inline)) HWY_ATTR {
+        V sum = hn::Mul(factors[0], load(from + i, n));
+#pragma GCC unroll 8
+        for (int64_t g = 1; g < group.value; ++g) {
+          sum = hn::MulAdd(factors[g], load(from + g * step + i, n), sum);
+        }
+        store(hn::Add(sum, load(to + i, n)), to + i, n);
+      });
+    }
+  };
+  int64_t k = 0;
+  for (; k + kGroup <= depth; k += kGroup) add(k, std::integral_constant<int64_t, kGroup>());
+  for (; k < depth; ++k) add(k, std::integral_constant<int64_t, 1>());
+}
+
+}  // namespace strop::kernels::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

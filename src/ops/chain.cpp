@@ -1,0 +1,106 @@
+#include "ops/chain.h"
+
+#include <algorithm>
+#include <array>
+
+namespace strop {
+
+using kernels::Map;
+
+std::optional<Chain> Chain::of(const Node& node) {
+  if (node.op == "map") return from_argument(node["chain"]);
+  const kernels::Function* function = kernels::find_function(node.op);
+  if (function == nullptr) return std::nullopt;
+  Chain chain{{}, {{function->name, node.result()->dtype(), {}}}};
+  for (Value* input : node.inputs()) {
+    auto place = std::ranges::find(chain.inputs, input);
+    if (place == chain.inputs.end()) place = chain.inputs.insert(place, input);
+    chain.calls[0].arguments.push_back(static_cast<int>(place - chain.inputs.begin()));
+  }
+  return chain;
+}
+
+// The form is [[input, ...], [function, dtype, [argument, ...]], ...].
+Chain Chain::from_argument(const Argument& argument) {
+  Chain chain;
+  for (const Argument& input : argument[0].list()) chain.inputs.push_back(input.optional());
+  for (const Argument& call : std::span(argument.list()).subspan(1)) {
+    const kernels::Function* function = kernels::find_function(call[0].text());
+    const auto dtype = dtype_named(call[1].text());
+    if (function == nullptr || !dtype) fail("there is no ", call[0].text(), " of ", call[1].text());
+    const Dims arguments = call[2].integers();
+    chain.calls.push_back({function->name, *dtype, {arguments.begin(), arguments.end()}});
+  }
+  return chain;
+}
+
+Argument Chain::to_argument() const {
+  Argument::List list{Argument(inputs)};
+  for (const Map::Call& call : calls) {
+    list.emplace_back(Argument::List{std::string(call.function), std::string(name_of(call.type)), call.arguments});
+  }
+  return list;
+}
+
+std::optional<Chain> Chain::inlining(const Value* value, const Chain& inner) const {
+  Chain merged{inner.inputs, {}};
+  for (Value* input : inputs) {
+    if (input != value && std::ranges::count(merged.inputs, input) == 0) merged.inputs.push_back(input);
+  }
+  if (merged.inputs.size() > Map::kMaxInputs || calls.size() + inner.calls.size() > Map::kMaxCalls) {
+    return std::nullopt;
+  }
+  const auto append = [&](const Chain& chain) {
+    const auto first_call = std::ssize(merged.inputs) + std::ssize(merged.calls);
+    for (Map::Call call : chain.calls) {
+      for (int& argument : call.arguments) {
+        if (argument >= std::ssize(chain.inputs)) {
+          argument += static_cast<int>(first_call - std::ssize(chain.inputs));
+        } else if (chain.inputs[argument] == value) {
+          argument = static_cast<int>(first_call - 1);
+        } else {
+          argument = static_cast<int>(std::ranges::find(merged.inputs, chain.inputs[argument]) - merged.inputs.begin());
+        }
+      }
+      merged.calls.push_back(std::move(call));
+    }
+  };
+  append(inner);
+  append(*this);
+  return merged;
+}
+
+Map Chain::compile() const {
+  std::vector<DType> types;
+  types.reserve(inputs.size());
+  for (const Value* input : inputs) types.push_back(input != nullptr ? input->dtype() : DType::f32);
+  return {types, calls};
+}
+
+Epilogue::Epilogue(Planning& planning, const Argument& chain, const Tensor& out, const Dims& order) {
+  if (chain.none() || out.count() == 0) return;
+  const Chain parsed = Chain::from_argument(chain);
+  map_ = parsed.compile();
+  require(!parsed.inputs.empty() && parsed.inputs[0] == nullptr && parsed.calls.back().type == DType::f32,
+          "an epilogue turns the float32 result into float32");
+  const int64_t cols = out.sizes[order.back()];
+  for (const Value* input : parsed.inputs) {
+    Tensor operand = input != nullptr ? planning.read(input) : out;
+    operand = planning.reshaped(operand.view(operand.broadcast_to(out.sizes).permuted(order)),
+                                {out.count() / cols, cols});
+    operands_.push_back({operand.address, size_of(operand.dtype), operand.strides[0], operand.strides[1]});
+  }
+}
+
+void Epilogue::apply(const Call& call, const kernels::Rectangle& area) const {
+  if (!map_) return;
+  std::array<kernels::Block, Map::kMaxInputs> blocks;
+  for (size_t i = 0; i < operands_.size(); ++i) {
+    const Operand& operand = operands_[i];
+    const int64_t offset = area.row * operand.row_stride + area.col * operand.col_stride;
+    blocks[i] = {call.at<std::byte>(operand.address, offset * operand.size), operand.row_stride, operand.col_stride};
+  }
+  map_->run(area.rows, area.cols, blocks.data(), blocks[0]);
+}
+
+}  // namespace strop

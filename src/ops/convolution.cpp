@@ -1,0 +1,158 @@
+#include "ops/convolution.h"
+
+#include "kernels/conv.h"
+#include "kernels/winograd.h"
+#include "ops/definitions.h"
+#include "ops/image.h"
+#include "ops/product.h"
+
+namespace strop {
+namespace {
+
+/// The side of a Winograd method's squares; 0 for other methods.
+int64_t patch_of(const std::string& method) {
+  return method == "winograd2" ? 2 : method == "winograd4" ? 4 : 0;
+}
+
+}  // namespace
+
+ConvMethod ConvMethod::named(const std::string& name, const Dims& filters, int64_t groups) {
+  require(filters.size() == 4 && groups > 0 && filters[0] % groups == 0, "filters of ", filters,
+          " do not form ", groups, " groups");
+  if (name == "gemm") return {name, 0};
+  if (name == "depthwise") return {name, product(filters)};
+  if (const int64_t patch = patch_of(name)) {
+    require(groups == 1 && filters[2] == 3 && filters[3] == 3, name, " takes plain 3x3 filters");
+    return {name, kernels::Winograd::packed_floats(patch, filters[1], filters[0])};
+  }
+  require(name == "direct", "there is no method ", name);
+  // Prefetching runs up to a panel ahead of the last one.
+  const int64_t depth = filters[1] * filters[2] * filters[3];
+  return {name, groups * kernels::packed_floats(depth, filters[0] / groups) + 48 * depth};
+}
+
+ConvMethod ConvMethod::choose(const Dims& filters, const Dims& stride, const Dims& dilation,
+                              const Dims& padding, int64_t groups, int64_t pixels) {
+  const Dims size(filters.begin() + 2, filters.end());
+  const Dims ones{1, 1};
+  std::string name = "direct";
+  if (groups == 1 && size == ones && padding == Dims{0, 0}) {
+    name = "gemm";
+  } else if (groups > 1 && groups == filters[0] && filters[1] == 1) {
+    name = "depthwise";
+  } else if (groups == 1 && size == Dims{3, 3} && stride == ones && dilation == ones &&
+             std::min(filters[0], filters[1]) >= 16 && pixels >= 36) {
+    // The larger squares need four times the weights, which a small image cannot pay for.
+    name = pixels >= 144 ? "winograd4" : "winograd2";
+  }
+  return named(name, filters, groups);
+}
+
+namespace ops {
+namespace {
+
+/// pack_filters(filters, method, groups): a flat tensor for `conv`. When the filters are
+/// parameters, the runtime keeps the result until they change.
+void pack_filters(Planning& p, const Node& node) {
+  const Tensor filters = p.read(node["filters"]).expect(DType::f32, 4);
+  const int64_t groups = node["groups"].integer();
+  const ConvMethod method = ConvMethod::named(node["method"].text(), filters.sizes, groups);
+  const Tensor out = p.result(node.result()).expect(DType::f32, Dims{method.packed_floats});
+  const auto cycles = static_cast<double>(method.packed_floats);
+  const int64_t count = filters.sizes[0];
+  const int64_t channels = filters.sizes[1];
+  if (method.name == "depthwise") return p.copy(filters, out.view(Layout::dense(filters.sizes, {1, 2, 3, 0})));
+  if (const int64_t patch = patch_of(method.name)) {
+    return p.emit(
+        [=, in = p.contiguous(filters).address, to = out.address](const Call& call) {
+          kernels::Winograd::pack(patch, call.at<float>(in), channels, count, call.at<float>(to), call.team);
+        },
+        10 * cycles);
+  }
+  require(method.name == "direct", method.name, " packs nothing");
+  p.emit(
+      [groups, cols = count / groups, depth = channels * filters.sizes[2] * filters.sizes[3],
+       in = p.dense(filters, channels_last()).address, to = out.address](const Call& call) {
+        for (int64_t group = 0; group < groups; ++group) {
+          kernels::pack_matrix({call.at<float>(in, group * cols * depth), 1, depth}, depth, cols,
+                               call.at<float>(to, group * kernels::packed_floats(depth, cols)));
+        }
+      },
+      cycles);
+}
+
+/// A 1x1 convolution is a linear layer on the pixels.
+void emit_pointwise(Planning& p, Tensor x, const kernels::Window& w, const Tensor& filters,
+                    const Tensor& out, const Epilogue& epilogue) {
+  x = x.slice(2, 0, w.y.out, w.y.stride).slice(3, 0, w.x.out, w.x.stride);
+  const Tensor weight = p.reshaped(filters, {filters.sizes[0], w.channels});
+  emit_products(p, x.view(x.permuted(channels_last())), {{weight.view(weight.permuted({1, 0})), out, epilogue}});
+}
+
+/// Puts the padding into the image, so that every window is read in the same way.
+Tensor padded(Planning& p, const Tensor& x, kernels::Window& w) {
+  const Dims before{0, 0, w.y.padding, w.x.padding};
+  for (kernels::Slide* slide : {&w.y, &w.x}) {
+    slide->in = std::max(slide->in + std::exchange(slide->padding, 0), slide->reach());
+  }
+  const Dims sizes{w.batch, w.channels, w.y.in, w.x.in};
+  if (sizes == x.sizes) return p.dense(x, channels_last());
+  Tensor image = p.allocate(DType::f32, Layout::dense(sizes, channels_last()));
+  p.pad(x, before, p.scalar(DType::f32, 0.0), image);
+  return image;
+}
+
+/// conv(x, filters, packed, method, stride, dilation, padding, groups, epilogues)
+void conv(Planning& p, const Node& node) {
+  const Tensor x = p.read(node["x"]);
+  const Tensor filters = p.read(node["filters"]).expect(DType::f32, 4);
+  const int64_t groups = node["groups"].integer();
+  const ConvMethod method = ConvMethod::named(node["method"].text(), filters.sizes, groups);
+  const Tensor out = p.result(node.result(), channels_last());
+  kernels::Window w = window_of(p, node, x, out, {filters.sizes[2], filters.sizes[3]});
+  const int64_t count = filters.sizes[0];
+  require(w.channels == filters.sizes[1] * groups && out.sizes[1] == count, "filters of ",
+          filters.sizes, " cannot turn ", x.sizes, " into ", out.sizes);
+  if (out.count() == 0) return;
+  const Epilogue epilogue(p, node["epilogues"][0], out, channels_last());
+  if (method.name == "gemm") return emit_pointwise(p, x, w, filters, out, epilogue);
+
+  const Address packed = p.contiguous(p.read(node["packed"]).expect(DType::f32, Dims{method.packed_floats})).address;
+  // Emits `run(call, image, packed filters, result, finished)`.
+  const auto emit = [&](const Tensor& image, int64_t scratch, auto run) {
+    p.emit(
+        [=, in = image.address, to = out.address](const Call& call) {
+          run(call, call.at<float>(in), call.at<float>(packed), call.at<float>(to),
+              [&](const kernels::Rectangle& area) { epilogue.apply(call, area); });
+        },
+        static_cast<double>(w.pixels()) * static_cast<double>(filters.count()) / 16, scratch);
+  };
+  using kernels::Finished;
+  if (method.name == "depthwise") {
+    require(count == w.channels && count == groups, "a depthwise convolution has a filter for each channel");
+    emit(p.dense(x, channels_last()), 0, [w](const Call& call, float* in, float* weights, float* to, Finished done) {
+      kernels::depthwise(w, in, weights, to, done, call.team);
+    });
+  } else if (const int64_t patch = patch_of(method.name)) {
+    const kernels::Winograd winograd{w, count, patch};
+    const Address raw = p.contiguous(filters).address;
+    const Address workspace = p.allocate(DType::f32, Layout::contiguous({winograd.workspace_floats()})).address;
+    emit(p.dense(x, channels_last()), winograd.scratch_bytes(),
+         [=](const Call& call, float* in, float* weights, float* to, Finished done) {
+           winograd.run(in, weights, call.at<float>(raw), call.at<float>(workspace), to, done, call.team);
+         });
+  } else {
+    const Tensor image = padded(p, x, w);
+    emit(image, 0, [direct = kernels::Convolution(w, count, groups)](const Call& call, float* in, float* weights,
+                                                                    float* to, Finished done) {
+      direct.run(in, weights, to, done, call.team);
+    });
+  }
+}
+
+}  // namespace
+
+Definitions convolution() { return {{"conv", {conv}}, {"pack_filters", {pack_filters}}}; }
+
+}  // namespace ops
+}  // namespace strop

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "ops/op.h"
+
+namespace strop::ops {
+
+using Definitions = std::vector<std::pair<std::string_view, Op>>;
+
+// One for each file of ops.
+Definitions attention();
+Definitions convolution();
+Definitions elementwise();
+Definitions lookup();
+Definitions matmul();
+Definitions movement();
+Definitions normalisation();
+Definitions pooling();
+Definitions recurrence();
+Definitions reduction();
+Definitions views();
+
+}  // namespace strop::ops

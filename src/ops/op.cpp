@@ -1,0 +1,32 @@
+#include "ops/op.h"
+
+#include <unordered_map>
+
+#include "ops/definitions.h"
+
+namespace strop {
+
+const Op& op_named(std::string_view name) {
+  static const auto kOps = [] {
+    using namespace ops;
+    std::unordered_map<std::string_view, Op> all;
+    for (const auto file : {attention, convolution, elementwise, lookup, matmul, movement,
+                            normalisation, pooling, recurrence, reduction, views}) {
+      for (const auto& definition : file()) all.insert(definition);
+    }
+    return all;
+  }();
+  const auto found = kOps.find(name);
+  require(found != kOps.end(), "there is no such op");
+  return found->second;
+}
+
+void plan_node(Planning& planning, const Node& node) {
+  try {
+    op_named(node.op).plan(planning, node);
+  } catch (const Error& error) {
+    throw NodeError(node.path, node.op, error.what());
+  }
+}
+
+}  // namespace strop

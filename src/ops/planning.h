@@ -1,0 +1,94 @@
+#pragma once
+
+#include <functional>
+#include <span>
+
+#include "base/layout.h"
+#include "base/team.h"
+#include "graph/graph.h"
+
+namespace strop {
+
+/// A place in one of a call's buffers, whose addresses are only known when it runs.
+struct Address {
+  int buffer = -1;  ///< -1 is the null address.
+  int64_t bytes = 0;
+};
+
+struct Tensor : Layout {
+  DType dtype = DType::f32;
+  Address address;
+
+  /// Other elements of the same buffer, starting `offset` elements on.
+  Tensor view(Layout layout, int64_t offset = 0) const {
+    return {std::move(layout), dtype, {address.buffer, address.bytes + offset * size_of(dtype)}};
+  }
+  /// Throws if the range is out of bounds.
+  Tensor slice(int64_t dim, int64_t start, int64_t length, int64_t step = 1) const;
+  /// Throws unless it has this type and, if one is given, this rank.
+  const Tensor& expect(DType type, int64_t dimensions = -1) const;
+  const Tensor& expect(DType type, const Dims& expected) const;
+};
+
+/// What a kernel is given when it runs.
+struct Call {
+  std::byte* const* buffers;
+  const Team& team;
+
+  template <class T>
+  T* at(Address address, int64_t offset = 0) const {
+    if (address.buffer < 0 || buffers[address.buffer] == nullptr) return nullptr;
+    return reinterpret_cast<T*>(buffers[address.buffer] + address.bytes) + offset;
+  }
+};
+
+/// Runs on many threads at once and must not allocate: all its state is settled when it is made.
+using Kernel = std::function<void(const Call&)>;
+
+/// What an op sees while it is planned for one set of sizes.
+class Planning {
+ public:
+  virtual ~Planning() = default;
+
+  virtual std::span<const Number> symbols() const = 0;
+  /// Where a value lies. It stays there until the node's last kernel has run.
+  virtual Tensor read(const Value* value) = 0;
+  /// New memory with a dense layout: a temporary, unless it is passed to `define`.
+  virtual Tensor allocate(DType dtype, Layout layout) = 0;
+  /// `cycles` is a rough cost, and `scratch_bytes` what each member of the team needs.
+  virtual void emit(Kernel kernel, double cycles, int64_t scratch_bytes = 0) = 0;
+
+  /// Says where a result lies. Throws if that is not of the result's declared type.
+  void define(const Value* value, Tensor tensor);
+
+  Tensor read(const Argument& argument) { return read(argument.value()); }
+  int64_t integer(const Argument& argument) const;
+  Dims integers(const Shape& shape) const;
+  Dims sizes(const Value* value) const { return integers(value->sizes()); }
+
+  /// Allocates and defines a result, with its dimensions in this order, or else contiguous.
+  Tensor result(const Value* value, const Dims& order);
+  Tensor result(const Value* value) { return result(value, natural_order(value->rank())); }
+
+  void copy(const Tensor& from, const Tensor& to);
+  /// Copies `inside` to `to`, `before[d]` elements along each dimension d, and `border` around it.
+  void pad(const Tensor& inside, const Dims& before, const Tensor& border, const Tensor& to);
+  /// A tensor with no dimensions.
+  Tensor scalar(DType dtype, Number value);
+
+  // These copy only if they have to.
+  Tensor laid_out(const Tensor& tensor, const Layout& layout);
+  Tensor dense(const Tensor& tensor, const Dims& order);
+  Tensor contiguous(const Tensor& tensor) { return dense(tensor, natural_order(tensor.rank())); }
+  Tensor reshaped(const Tensor& tensor, const Dims& sizes);
+  /// Makes the elements of the last dimension adjacent.
+  Tensor with_rows(const Tensor& tensor);
+
+ protected:
+  virtual void record(const Value* value, Tensor tensor) = 0;
+};
+
+/// Writes a number as one element of a computable type, wrapping as a cast between tensors does.
+void store_number(DType dtype, const Number& value, std::byte* to);
+
+}  // namespace strop

@@ -1,0 +1,42 @@
+#include "ops/product.h"
+
+#include <array>
+
+#include "kernels/gemm.h"
+
+namespace strop {
+
+void emit_products(Planning& planning, const Tensor& x, const std::vector<Product>& products) {
+  require(x.rank() >= 1 && !products.empty() && products.size() <= kMaxProducts,
+          "expected a matrix and 1 to ", kMaxProducts, " weights");
+  const int64_t depth = x.sizes.back();
+  const int64_t rows = product(std::span(x.sizes).first(x.rank() - 1));
+  Tensor a = planning.reshaped(x.expect(DType::f32), {rows, depth});
+  if (a.strides[0] != 1 || rows == 1) a = planning.with_rows(a);
+
+  double cycles = 0;
+  int64_t scratch = 0;
+  for (const Product& each : products) {
+    const int64_t cols = each.weight.expect(DType::f32, 2).sizes[1];
+    require(each.weight.sizes[0] == depth && each.out.expect(DType::f32).count() == rows * cols,
+            "cannot multiply ", x.sizes, " by ", each.weight.sizes, " to get ", each.out.sizes);
+    cycles += static_cast<double>((rows + 2) * cols) * (static_cast<double>(depth) / 16 + each.epilogue.cycles());
+    scratch = std::max(scratch, kernels::gemm_scratch_bytes(rows, depth, cols));
+  }
+  planning.emit(
+      [a, rows, depth, products](const Call& call) {
+        std::array<kernels::Factor, kMaxProducts> factors;
+        for (size_t i = 0; i < products.size(); ++i) {
+          const Tensor& w = products[i].weight;
+          factors[i] = {{call.at<float>(w.address), w.strides[0], w.strides[1]}, w.sizes[1],
+                        call.at<float>(products[i].out.address), w.sizes[1]};
+        }
+        kernels::gemm({call.at<float>(a.address), a.strides[0], a.strides[1]}, rows, depth,
+                      std::span(factors).first(products.size()),
+                      [&](size_t i, const kernels::Rectangle& area) { products[i].epilogue.apply(call, area); },
+                      call.team);
+      },
+      cycles, scratch);
+}
+
+}  // namespace strop

@@ -1,0 +1,62 @@
+// Ops that combine float32 or int64 elements along some dimensions, which they keep with size 1.
+#include "ops/along.h"
+#include "ops/definitions.h"
+
+namespace strop::ops {
+namespace {
+
+using kernels::Reduction;
+
+Reduction kind_of(const Node& node, const Along& along) {
+  const std::string& name = node["kind"].text();
+  if (name == "sum") return Reduction::sum;
+  require(along.axis.length > 0, "there is no ", name, " of no elements");
+  return name == "max" ? Reduction::max : Reduction::min;
+}
+
+/// Emits `kernel(call, first element)` for the type of the elements.
+template <class Body>
+void emit_typed(Planning& p, const Tensor& x, const Body& kernel) {
+  const auto emit = [&]<class T>(T /*type*/) {
+    p.emit([kernel, in = x.address](const Call& call) { kernel(call, call.at<T>(in)); },
+           static_cast<double>(x.count()) / 2);
+  };
+  if (x.dtype == DType::f32) return emit(float{});
+  x.expect(DType::i64);
+  emit(int64_t{});
+}
+
+/// reduce(x, dims, kind): the kind is "sum", "max" or "min".
+void reduce(Planning& p, const Node& node) {
+  const Along along(p, p.read(node["x"]), node["dims"].integers());
+  const Address out = along.result(p, node.result(), 1).expect(along.x.dtype).address;
+  emit_typed(p, along.x, [kind = kind_of(node, along), axis = along.axis, out]<class T>(const Call& call, T* x) {
+    kernels::reduce(kind, axis, x, call.at<T>(out), call.team);
+  });
+}
+
+/// locate(x, dim, kind): the position of the first "max" or "min".
+void locate(Planning& p, const Node& node) {
+  const Along along(p, p.read(node["x"]), {node["dim"].integer()});
+  const Address out = along.result(p, node.result(), 1).expect(DType::i64).address;
+  emit_typed(p, along.x, [kind = kind_of(node, along), axis = along.axis, out](const Call& call, auto* x) {
+    kernels::locate(kind, axis, x, call.at<int64_t>(out), call.team);
+  });
+}
+
+/// running_sum(x, dim)
+void running_sum(Planning& p, const Node& node) {
+  const Along along(p, p.read(node["x"]), {node["dim"].integer()});
+  const Address out = along.result(p, node.result(), along.axis.length).expect(along.x.dtype).address;
+  emit_typed(p, along.x, [axis = along.axis, out]<class T>(const Call& call, T* x) {
+    kernels::running_sum(axis, x, call.at<T>(out), call.team);
+  });
+}
+
+}  // namespace
+
+Definitions reduction() {
+  return {{"reduce", {reduce}}, {"locate", {locate}}, {"running_sum", {running_sum}}};
+}
+
+}  // namespace strop::ops

@@ -1,0 +1,157 @@
+#include "passes/builder.h"
+
+#include "kernels/map.h"
+#include "ops/planning.h"
+
+namespace strop {
+
+Shape broadcast(const Shape& a, const Shape& b) {
+  Shape result = a.size() >= b.size() ? a : b;
+  const Shape& shorter = a.size() >= b.size() ? b : a;
+  for (size_t d = 0; d < shorter.size(); ++d) {
+    Expr& size = result[result.size() - shorter.size() + d];
+    const Expr& other = shorter[d];
+    if (size == other || other == 1) continue;
+    if (size != 1 && other.constant()) {
+      size = other;
+    } else {
+      size = Expr::apply("if", {Expr::apply("eq", {size, 1}), other, size});
+    }
+  }
+  return result;
+}
+
+Shape with_size(Shape shape, int64_t dim, Expr size) {
+  shape.at(dim) = std::move(size);
+  return shape;
+}
+
+Node& Builder::node(std::string op, Arguments arguments, const std::vector<Type>& results) {
+  for (const Type& type : results) {
+    require(type.sizes.size() <= kMaxRank, "it would take more than ", kMaxRank, " dimensions");
+  }
+  return graph_.add_node(std::move(op), std::move(arguments), results, path_, before_);
+}
+
+Value* Builder::add(std::string op, Arguments arguments, DType dtype, Shape sizes) {
+  return node(std::move(op), std::move(arguments), {{dtype, std::move(sizes)}}).result();
+}
+
+Value* Builder::scalar(DType dtype, const Expr& value) {
+  require(is_computable(dtype), "there is no kernel for ", dtype);
+  if (value.symbols_needed() > 0) return add("scalar", {{"value", value}}, dtype, {});
+  const auto element = std::make_shared<const Memory>(size_of(dtype));
+  store_number(dtype, value.evaluate({}), element->data());
+  return graph_.add_constant({dtype, {}}, element);
+}
+
+Value* Builder::arange(const Expr& count, const Expr& start, const Expr& step) {
+  return add("arange", {{"start", start}, {"step", step}}, DType::i64, {count});
+}
+
+Value* Builder::apply(const std::string& function, const std::vector<Value*>& operands, DType dtype) {
+  const kernels::Function* facts = kernels::find_function(function);
+  require(facts != nullptr && facts->arity == std::ssize(operands), "there is no such ", function);
+  Arguments arguments;
+  Shape sizes;
+  for (Value* operand : operands) {
+    // Python's floats arrive as float64 tensors, so those can at least become float32.
+    const bool narrows = function == "cast" && operand->dtype() == DType::f64 && dtype == DType::f32;
+    require(is_computable(operand->dtype()) || narrows, "there is no kernel for ", operand->dtype());
+    arguments.emplace_back(std::string(1, static_cast<char>('a' + arguments.size())), operand);
+    sizes = broadcast(sizes, operand->sizes());
+  }
+  require(is_computable(dtype), "there is no kernel for ", dtype);
+  require(facts->accepts(operands.back()->dtype()), "there is no kernel for ", operands.back()->dtype());
+  return add(function, std::move(arguments), dtype, std::move(sizes));
+}
+
+Value* Builder::call(const std::string& function, const std::vector<Value*>& operands) {
+  return apply(function, operands, operands.back()->dtype());
+}
+
+Value* Builder::test(const std::string& function, Value* a, Value* b) {
+  return apply(function, {a, b}, DType::boolean);
+}
+
+Value* Builder::cast(Value* x, DType dtype) {
+  if (x->dtype() == dtype) return x;
+  return dtype == DType::boolean ? test("ne", x, scalar(x->dtype(), 0)) : apply("cast", {x}, dtype);
+}
+
+Value* Builder::reshape(Value* x, Shape sizes) {
+  return x->sizes() == sizes ? x : add("reshape", {{"x", x}}, x->dtype(), std::move(sizes));
+}
+
+Value* Builder::expand(Value* x, Shape sizes) {
+  return x->sizes() == sizes ? x : add("expand", {{"x", x}}, x->dtype(), std::move(sizes));
+}
+
+Value* Builder::permute(Value* x, const Dims& dims) {
+  if (dims == natural_order(x->rank())) return x;
+  Shape sizes;
+  for (const int64_t dim : dims) sizes.push_back(x->sizes().at(dim));
+  return add("permute", {{"x", x}, {"dims", dims}}, x->dtype(), std::move(sizes));
+}
+
+Value* Builder::transpose(Value* x, int64_t a, int64_t b) {
+  if (a == b) return x;
+  Dims dims = natural_order(x->rank());
+  std::swap(dims.at(a), dims.at(b));
+  return permute(x, dims);
+}
+
+Value* Builder::slice(Value* x, int64_t dim, const Expr& start, const Expr& length, const Expr& step) {
+  if (length == x->sizes().at(dim)) return x;
+  return add("slice", {{"x", x}, {"dim", dim}, {"start", start}, {"step", step}}, x->dtype(),
+             with_size(x->sizes(), dim, length));
+}
+
+Value* Builder::concat(const std::vector<Value*>& parts, int64_t dim) {
+  if (parts.size() == 1) return parts[0];
+  Shape lengths;
+  for (const Value* part : parts) lengths.push_back(part->sizes().at(dim));
+  return add("concat", {{"parts", parts}, {"dim", dim}}, parts.at(0)->dtype(),
+             with_size(parts[0]->sizes(), dim, Expr::apply("add", lengths)));
+}
+
+Value* Builder::reduce(const std::string& kind, Value* x, const Dims& dims) {
+  const DType lane = is_floating(x->dtype()) ? DType::f32 : DType::i64;
+  require(is_computable(x->dtype()), "there is no kernel for ", x->dtype());
+  Shape sizes = x->sizes();
+  for (const int64_t dim : dims) sizes.at(dim) = 1;
+  return cast(add("reduce", {{"x", cast(x, lane)}, {"dims", dims}, {"kind", kind}}, lane, sizes), x->dtype());
+}
+
+Value* Builder::mean(Value* x, const Dims& dims) {
+  Expr count = 1;
+  for (const int64_t dim : dims) count = count * x->sizes().at(dim);
+  return call("div", {reduce("sum", x, dims), scalar(x->dtype(), count)});
+}
+
+Value* Builder::take(Value* x, int64_t dim, Value* positions, bool wrap) {
+  const Shape& before = x->sizes();
+  Shape sizes(before.begin(), before.begin() + dim);
+  sizes.insert(sizes.end(), positions->sizes().begin(), positions->sizes().end());
+  sizes.insert(sizes.end(), before.begin() + dim + 1, before.end());
+  Shape spread = positions->sizes();
+  spread.resize(sizes.size() - dim, 1);
+  Argument::List from;
+  for (int64_t d = 0; d < x->rank(); ++d) from.emplace_back(d < dim ? d : d + positions->rank() - 1);
+  from.at(dim) = reshape(cast(positions, DType::i64), spread);
+  return add("gather", {{"x", x}, {"from", from}, {"wrap", wrap}}, x->dtype(), std::move(sizes));
+}
+
+Value* Builder::linear(Value* x, Value* weight, Value* bias) {
+  Value* out = add("linear", {{"x", x}, {"weights", std::vector{weight}}, {"epilogues", Argument::List(1)}},
+                   DType::f32, with_size(x->sizes(), x->rank() - 1, weight->sizes().at(1)));
+  return bias != nullptr ? call("add", {out, bias}) : out;
+}
+
+Value* Builder::norm(Value* x, Value* weight, Value* bias, double epsilon, bool centre) {
+  return add("norm",
+             {{"x", x}, {"addend", {}}, {"weight", weight}, {"bias", bias}, {"epsilon", epsilon}, {"centre", centre}},
+             DType::f32, x->sizes());
+}
+
+}  // namespace strop

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "graph/graph.h"
+
+namespace strop {
+
+/// Adds native nodes in front of a node, on behalf of its module, and works out their types.
+class Builder {
+ public:
+  /// With no node, it appends to the graph.
+  explicit Builder(Graph& graph, const Node* before = nullptr)
+      : graph_(graph), before_(before), path_(before != nullptr ? before->path : "") {}
+
+  Graph& graph() const { return graph_; }
+  Node& node(std::string op, Arguments arguments, const std::vector<Type>& results);
+  Value* add(std::string op, Arguments arguments, DType dtype, Shape sizes);
+
+  /// A tensor with no dimensions.
+  Value* scalar(DType dtype, const Expr& value);
+  Value* real(double value) { return scalar(DType::f32, Expr::real(value)); }
+  Value* arange(const Expr& count, const Expr& start = 0, const Expr& step = 1);
+
+  /// An elementwise function of kernels/functions-inl.h. The result has the type of the last operand.
+  Value* call(const std::string& function, const std::vector<Value*>& operands);
+  /// A comparison.
+  Value* test(const std::string& function, Value* a, Value* b);
+  Value* cast(Value* x, DType dtype);
+
+  Value* reshape(Value* x, Shape sizes);
+  Value* expand(Value* x, Shape sizes);
+  Value* permute(Value* x, const Dims& dims);
+  Value* transpose(Value* x, int64_t a, int64_t b);
+  Value* slice(Value* x, int64_t dim, const Expr& start, const Expr& length, const Expr& step = 1);
+  Value* concat(const std::vector<Value*>& parts, int64_t dim);
+
+  /// These keep the reduced dimensions, with size 1.
+  Value* reduce(const std::string& kind, Value* x, const Dims& dims);
+  Value* mean(Value* x, const Dims& dims);
+
+  /// The entries of `x` at `positions` along `dim`, which the dimensions of `positions` replace.
+  Value* take(Value* x, int64_t dim, Value* positions, bool wrap = false);
+  /// x times a depth x cols weight, plus an optional bias.
+  Value* linear(Value* x, Value* weight, Value* bias = nullptr);
+  /// Along the last dimension. The weight and the bias are optional.
+  Value* norm(Value* x, Value* weight, Value* bias, double epsilon, bool centre);
+
+ private:
+  Value* apply(const std::string& function, const std::vector<Value*>& operands, DType dtype);
+
+  Graph& graph_;
+  const Node* before_;
+  std::string path_;
+};
+
+Shape broadcast(const Shape& a, const Shape& b);
+
+/// `shape` with one size changed.
+Shape with_size(Shape shape, int64_t dim, Expr size);
+
+}  // namespace strop

@@ -1,0 +1,37 @@
+// A norm of a sum of two tensors of its size does the adding itself. If something later needs the
+// sum too, the norm gives it as a second result.
+#include <unordered_set>
+
+#include "ops/chain.h"
+#include "passes/builder.h"
+#include "passes/match.h"
+#include "passes/passes.h"
+
+namespace strop::passes {
+
+void fuse_add_norm(Graph& graph, Fusions& fusions) {
+  std::unordered_set<const Node*> earlier;
+  for (Node* node : graph.snapshot()) {
+    earlier.insert(node);
+    if (node->op != "norm" || operand(node, "addend") != nullptr) continue;
+    Value* sum = operand(node, "x");
+    const auto chain = sum->producer != nullptr ? Chain::of(*sum->producer) : std::nullopt;
+    const auto is_whole = [&](const Value* term) { return term->sizes() == sum->sizes() && term->dtype() == DType::f32; };
+    const auto can_wait = [&](const Node* user) { return user == node || !earlier.contains(user); };
+    if (!chain || chain->calls.size() != 1 || chain->calls[0].function != "add" ||
+        !std::ranges::all_of(chain->inputs, is_whole) || !std::ranges::all_of(sum->uses, can_wait) ||
+        std::ranges::count(sum->uses, node) != 1) {
+      continue;
+    }
+    const bool keeps_sum = sum->uses.size() > 1;
+    Node& fused = Builder(graph, node).node("norm", node->arguments(), std::vector(keeps_sum ? 2 : 1, sum->type));
+    earlier.insert(&fused);
+    graph.set(fused, "x", chain->inputs.front());
+    graph.set(fused, "addend", chain->inputs.back());
+    graph.replace(node->result(), fused.result());
+    if (keeps_sum) graph.replace(sum, fused.results[1]);
+    ++fusions["add_norm"];
+  }
+}
+
+}  // namespace strop::passes

@@ -1,0 +1,174 @@
+// Elementwise arithmetic, comparisons, logic and casts, with torch's type promotion.
+#include "kernels/map.h"
+#include "passes/lower/lowering.h"
+
+namespace strop::lowering {
+namespace {
+
+int category_of(DType type) { return type == DType::boolean ? 0 : is_integer(type) ? 1 : 2; }
+
+/// The type in which two operands are compared. A kind of number (truth, integer, real) beats a lower
+/// kind; within a kind, tensors with dimensions beat those without, which beat Python's numbers.
+DType common_type(const Argument& a, const Argument& b) {
+  const auto rank = [](const Argument& x) {
+    if (const auto* value = x.get<Value*>()) return std::pair((*value)->dtype(), (*value)->rank() > 0 ? 2 : 1);
+    if (x.get<bool>() != nullptr) return std::pair(DType::boolean, 0);
+    if (x.get<double>() != nullptr) return std::pair(DType::f32, 0);
+    return std::pair(DType::i64, 0);
+  };
+  const auto [first, first_weight] = rank(a);
+  const auto [second, second_weight] = rank(b);
+  if (category_of(first) != category_of(second)) return category_of(first) > category_of(second) ? first : second;
+  if (first_weight != second_weight) return first_weight > second_weight ? first : second;
+  if (size_of(first) != size_of(second)) return size_of(first) > size_of(second) ? first : second;
+  return first == second ? first : is_integer(first) ? DType::i16 : DType::f32;
+}
+
+Results compare(Lowering& l) {
+  const Argument& other = l["other"];
+  const DType type = common_type(l["self"], other);
+  if (!is_floating(type) && other.get<Expr>() != nullptr) {
+    // Whether such a number wraps has changed between versions of torch.
+    const Number example = l.graph().example(other.expr());
+    require(std::holds_alternative<int64_t>(example), "it compares integers with a real number");
+    const int64_t limit = int64_t{1} << std::min<int64_t>(8 * size_of(type) - 1, 62);
+    require(type == DType::i64 || (other.expr().constant() && as_integer(example) < limit &&
+                                   as_integer(example) >= (type == DType::u8 ? 0 : -limit)),
+            "it compares with a number that may not fit ", type);
+  }
+  Value* a = l.operand("self", type);
+  Value* b = l.operand("other", type);
+  if (l.name() == "gt") return l.test("lt", b, a);
+  if (l.name() == "ge") return l.test("le", b, a);
+  return l.test(l.name(), a, b);
+}
+
+/// Truth values are floats in the kernels, so their arithmetic is spelled with other functions.
+Value* binary(Lowering& l, const std::string& function, Value* a, Value* b) {
+  if (a->dtype() != DType::boolean) return l.call(function, {a, b});
+  if (function == "add" || function == "bitwise_or" || function == "maximum") return l.call("maximum", {a, b});
+  if (function == "mul" || function == "bitwise_and" || function == "minimum") return l.call("minimum", {a, b});
+  require(function == "bitwise_xor", "there is no kernel for bool");
+  return l.test("ne", a, b);
+}
+
+Value* scaled(Lowering& l, Value* x, const std::string& factor) {
+  if (l[factor].none() || l.number(factor) == 1) return x;
+  return binary(l, "mul", x, l.operand(factor, l.dtype()));
+}
+
+Results add_or_subtract(Lowering& l) {
+  const bool reversed = l.name() == "rsub";
+  Value* a = l.operand(reversed ? "other" : "self", l.dtype());
+  Value* b = l.operand(reversed ? "self" : "other", l.dtype());
+  return binary(l, l.name() == "add" ? "add" : "sub", a, scaled(l, b, "alpha"));
+}
+
+Results divide(Lowering& l) {
+  const Argument& mode = l["rounding_mode"];
+  const char* function = mode.none() ? "div" : mode.text() == "floor" ? "floor_divide" : "trunc_divide";
+  return l.call(function, {l.operand("self", l.dtype()), l.operand("other", l.dtype())});
+}
+
+/// The constant exponents that torch also computes without a general power.
+Results power(Lowering& l) {
+  Value* x = l.operand("self", l.dtype());
+  const Argument& exponent = l["exponent"];
+  require(l.dtype() != DType::boolean, "there is no kernel for bool");
+  const bool is_constant = exponent.get<Value*>() == nullptr && l.number("exponent").symbols_needed() == 0;
+  const double n = is_constant ? exponent.real() : 0;
+  if (n == 1) return x;
+  if (n == 2) return l.call("mul", {x, x});
+  if (n == 3) return l.call("mul", {l.call("mul", {x, x}), x});
+  if (n == 0.5) return l.call("sqrt", {x});
+  if (n == -0.5) return l.call("rsqrt", {x});
+  if (n == -1) return l.call("reciprocal", {x});
+  if (n == -2) return l.call("reciprocal", {l.call("mul", {x, x})});
+  return l.call("pow", {x, l.operand("exponent", l.dtype())});
+}
+
+Results clamp(Lowering& l) {
+  Value* x = l.operand("self", l.dtype());
+  const bool is_hardtanh = l.name() == "hardtanh";
+  for (const auto& [bound, function] : {std::pair(is_hardtanh ? "min_val" : "min", "maximum"),
+                                        std::pair(is_hardtanh ? "max_val" : "max", "minimum")}) {
+    if (l[bound].none()) continue;
+    require(size_of(l.dtype()) >= 4 || l[bound].get<Value*>() != nullptr, "a bound may not fit ", l.dtype());
+    x = l.call(function, {x, l.operand(bound, l.dtype())});
+  }
+  return x;
+}
+
+Results logic(Lowering& l) {
+  const std::string function = "bitwise" + l.name().substr(l.name().find('_'));
+  return binary(l, function, l.operand("self", DType::boolean), l.operand("other", DType::boolean));
+}
+
+Value* is_zero(Lowering& l, Value* x) { return l.test("eq", x, l.scalar(x->dtype(), 0)); }
+
+Results invert(Lowering& l) {
+  Value* x = l.tensor("self");
+  if (l.name() == "logical_not" || x->dtype() == DType::boolean) return is_zero(l, x);
+  return l.call("bitwise_xor", {x, l.scalar(x->dtype(), -1)});
+}
+
+Results lerp(Lowering& l) {
+  Value* start = l.operand("self", l.dtype());
+  Value* end = l.operand("end", l.dtype());
+  Value* weight = l.operand("weight", l.dtype());
+  Value* span = l.call("sub", {end, start});
+  // From whichever end is nearer, so that both ends are exact.
+  return l.call("where", {l.test("lt", l.call("abs", {weight}), l.real(0.5)),
+                          l.call("add", {start, l.call("mul", {weight, span})}),
+                          l.call("sub", {end, l.call("mul", {span, l.call("sub", {l.real(1), weight})})})});
+}
+
+Results add_product(Lowering& l) {
+  Value* first = scaled(l, l.operand("tensor1", l.dtype()), "value");
+  Value* term = binary(l, l.name() == "addcmul" ? "mul" : "div", first, l.operand("tensor2", l.dtype()));
+  return binary(l, "add", l.operand("self", l.dtype()), term);
+}
+
+Results convert(Lowering& l) {
+  l.ignore({"dtype"});
+  return l.tensor("self");
+}
+
+void add_functions(Rules& rules) {
+  for (const kernels::Function& function : kernels::all_functions()) {
+    rules.table[std::string(function.name)] = [arity = function.arity](Lowering& l) -> Results {
+      Value* x = l.operand("self", l.dtype());
+      if (arity == 2) return binary(l, l.name(), x, l.operand("other", l.dtype()));
+      require(l.dtype() != DType::boolean, "there is no kernel for bool");
+      return l.call(l.name(), {x});
+    };
+  }
+}
+
+}  // namespace
+
+void add_arithmetic(Rules& rules) {
+  add_functions(rules);
+  rules.add({"add", "sub", "rsub"}, add_or_subtract);
+  rules.add({"div"}, divide);
+  rules.add({"pow"}, power);
+  rules.add({"eq", "ne", "lt", "le", "gt", "ge"}, compare);
+  rules.add({"clamp", "clamp_min", "clamp_max", "hardtanh"}, clamp);
+  rules.add({"logical_and", "logical_or", "logical_xor"}, logic);
+  rules.add({"logical_not", "bitwise_not"}, invert);
+  rules.add({"lerp"}, lerp);
+  rules.add({"addcmul", "addcdiv"}, add_product);
+  rules.add({"_to_copy", "clone", "lift_fresh_copy"}, convert);
+  rules.add({"where"}, [](Lowering& l) {
+    return l.call("where", {l.operand("condition", DType::boolean), l.operand("self", l.dtype()), l.operand("other", l.dtype())});
+  });
+  rules.add({"masked_fill"}, [](Lowering& l) {
+    return l.call("where", {l.operand("mask", DType::boolean), l.operand("value", l.dtype()), l.tensor("self")});
+  });
+  rules.add({"isnan"}, [](Lowering& l) { return l.test("ne", l.tensor("self"), l.tensor("self")); });
+  rules.add({"isinf"}, [](Lowering& l) {
+    return l.test("eq", l.call("abs", {l.floats("self")}), l.real(std::numeric_limits<double>::infinity()));
+  });
+}
+
+}  // namespace strop::lowering

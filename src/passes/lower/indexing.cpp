@@ -1,0 +1,78 @@
+// Ops that read at positions given by a tensor.
+#include <algorithm>
+
+#include "passes/lower/lowering.h"
+
+namespace strop::lowering {
+namespace {
+
+Value* at_least_vector(Lowering& l, Value* x) { return x->rank() == 0 ? l.reshape(x, {1}) : x; }
+
+Results gather(Lowering& l) {
+  l.ignore({"sparse_grad"});
+  Value* x = at_least_vector(l, l.tensor("self"));
+  Value* positions = at_least_vector(l, l.operand("index", DType::i64));
+  require(positions->rank() == x->rank(), "its index has another number of dimensions");
+  const Dims dims = natural_order(x->rank());
+  Argument::List from(dims.begin(), dims.end());
+  from[l.dim("dim", x->rank())] = positions;
+  return l.add("gather", {{"x", x}, {"from", from}, {"wrap", false}}, x->dtype(), positions->sizes());
+}
+
+/// NumPy's rule: the index tensors broadcast together, and their dimensions stand where they did if
+/// they are adjacent, and otherwise first.
+Results index(Lowering& l) {
+  Value* x = l.tensor("self");
+  Argument::List from = l["indices"].list();
+  from.resize(x->rank());
+  Dims indexed;
+  for (int64_t d = 0; d < x->rank(); ++d) {
+    if (!from[d].none()) indexed.push_back(d);
+  }
+  require(!indexed.empty(), "it has no index");
+  const int64_t others = x->rank() - std::ssize(indexed);
+  const int64_t added = std::ssize(l.sizes()) - others;
+  const int64_t first = indexed.back() - indexed.front() + 1 == std::ssize(indexed) ? indexed.front() : 0;
+  int64_t kept = 0;
+  for (Argument& entry : from) {
+    if (entry.none()) {
+      entry = kept < first ? kept : kept + added;
+      ++kept;
+      continue;
+    }
+    Value* positions = entry.value();
+    require(size_of(positions->dtype()) >= 4, "it is indexed by a mask");
+    Shape spread = positions->sizes();
+    spread.resize(spread.size() + others - first, 1);
+    entry = l.reshape(l.cast(positions, DType::i64), spread);
+  }
+  return l.add("gather", {{"x", x}, {"from", from}, {"wrap", true}}, x->dtype(), l.sizes());
+}
+
+Results embedding_bag(Lowering& l) {
+  l.ignore({"scale_grad_by_freq", "sparse", "include_last_offset"});
+  Value* ids = l.operand("indices", DType::i64);
+  require(ids->rank() == 1, "its ids are not flat");
+  constexpr std::array kModes{"sum", "mean", "max"};
+  const Argument::List part{l.floats("weight"), ids, l.operand("offsets", DType::i64), l.floats("per_sample_weights"),
+                            kModes.at(l["mode"].integer()), 0, l["padding_idx"]};
+  return l.add("bags", {{"parts", Argument::List{Argument(part)}}}, DType::f32, l.sizes());
+}
+
+}  // namespace
+
+void add_indexing(Rules& rules) {
+  rules.add({"gather"}, gather);
+  rules.add({"index", "_unsafe_index"}, index);
+  rules.add({"_embedding_bag", "_embedding_bag_forward_only"}, embedding_bag);
+  rules.add({"embedding"}, [](Lowering& l) {
+    l.ignore({"padding_idx", "scale_grad_by_freq", "sparse"});
+    return l.take(l.tensor("weight"), 0, l.tensor("indices"));
+  });
+  rules.add({"index_select"}, [](Lowering& l) {
+    Value* x = at_least_vector(l, l.tensor("self"));
+    return l.take(x, l.dim("dim", x->rank()), l.tensor("index"));
+  });
+}
+
+}  // namespace strop::lowering

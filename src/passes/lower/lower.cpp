@@ -1,0 +1,162 @@
+// Applies the rules of this folder, and restores eager's layouts wherever they can be seen.
+#include <algorithm>
+
+#include "graph/verify.h"
+#include "passes/lower/lowering.h"
+#include "passes/passes.h"
+
+namespace strop {
+namespace {
+
+using lowering::Lowering;
+using lowering::Roots;
+
+Roots find_roots(const Graph& graph) {
+  Roots roots;
+  const auto note = [&](Value* value) {
+    if (value != nullptr && value->traced) roots.try_emplace(value->traced->storage, value);
+  };
+  for (const Input& input : graph.inputs()) note(input.value);
+  for (const Node& node : graph.nodes()) {
+    for (Value* input : node.inputs()) note(input);
+    for (Value* result : node.results) note(result);
+  }
+  return roots;
+}
+
+/// Makes each output the view that it is in eager, of the memory that it has in eager, so that
+/// results have eager's strides and share memory exactly when eager's do.
+void place_outputs(Graph& graph, const Roots& roots) {
+  std::unordered_map<int, int> sharers;
+  std::vector<Node*> outputs = graph.snapshot();
+  std::erase_if(outputs, [](const Node* node) {
+    return node->op != "output" || node->inputs().empty() || !node->inputs()[0]->traced;
+  });
+  for (const Node* node : outputs) ++sharers[node->inputs()[0]->traced->storage];
+
+  for (Node* node : outputs) {
+    const Value* value = node->inputs()[0];
+    const Placement& traced = *value->traced;
+    Value* root = roots.at(traced.storage);
+    const bool is_input = root->producer == nullptr && !root->constant;
+    if (value->is_opaque() || root->is_opaque() || root->dtype() != value->dtype()) {
+      // Such a view is made by foreign ops, which keep it an alias if they can see the very memory.
+      require(value->is_opaque() || (!is_input && sharers[traced.storage] == 1),
+              "a result shares its memory with a tensor of another type");
+      if (is_input || sharers[traced.storage] > 1) graph.set(*node, "storage", traced.storage);
+      if (!value->is_opaque()) graph.set(*node, "strides", traced.strides);
+      continue;
+    }
+    graph.set(*node, "x", root);
+    if (is_input) {
+      graph.set(*node, "is_input", true);
+    } else {
+      graph.set(*node, "strides", root->traced->strides);
+      if (sharers[traced.storage] > 1) graph.set(*node, "storage", traced.storage);
+    }
+    if (root != value) {
+      graph.set(*node, "view", Argument::List{value->sizes(), traced.strides, traced.offset - root->traced->offset});
+    }
+  }
+}
+
+void check_plannable(const Graph& graph, const Node& node) {
+  for (const auto& values : {node.inputs(), node.results}) {
+    for (const Value* value : values) require(!value->is_opaque(), value->type.opaque);
+  }
+  for (const auto& entry : node.arguments()) {
+    entry.second.for_each<Expr>([&](const Expr& expr) { require(!graph.is_late(expr), "an argument depends on data"); });
+  }
+  require(!node.has_effects, "it has effects beyond its results");
+}
+
+class Lowerer {
+ public:
+  explicit Lowerer(Graph& graph) : graph_(graph), roots_(find_roots(graph)), traced_(roots_) {
+    place_outputs(graph_, roots_);
+  }
+
+  Fusions run() {
+    std::vector<Node*> nodes = graph_.snapshot();
+    // What was traced is noted now, because lowering replaces the values that carry it.
+    for (const Node* node : nodes) {
+      for (const Value* input : node->inputs()) originals_[node].push_back(input);
+    }
+    for (Node* node : nodes) {
+      if (!node->is_foreign()) continue;
+      try {
+        lower_node(*node);
+      } catch (const Error& error) {
+        node->reason = error.what();
+        keep_foreign(*node);
+      }
+    }
+    passes::remove_dead_code(graph_, fusions_);
+    verify(graph_);
+    return fusions_;
+  }
+
+ private:
+  void lower_node(Node& node) {
+    Lowering lowering(graph_, node, roots_);
+    const auto& table = lowering::rules().table;
+    const auto rule = table.find(node.op.starts_with("aten.") ? lowering.name() : node.op.substr(0, node.op.rfind('.')));
+    require(rule != table.end(), "there is no kernel for this op");
+    check_plannable(graph_, node);
+    std::vector<Value*> values = rule->second(lowering).values;
+    lowering.check_arguments();
+    for (size_t i = 0; i < node.results.size(); ++i) {
+      const Value* result = node.results[i];
+      if (i < values.size() && values[i] != nullptr) {
+        values[i] = lowering.reshape(lowering.cast(values[i], result->dtype()), result->sizes());
+      } else {
+        require(result->uses.empty(), "there is no kernel for its result number ", i);
+      }
+    }
+    for (size_t i = 0; i < std::min(values.size(), node.results.size()); ++i) {
+      Value* result = node.results[i];
+      if (values[i] == nullptr) continue;
+      if (result->traced && traced_.at(result->traced->storage) == result) {
+        // A root keeps its placement, for the views that are made from it by strides.
+        Value* root = lowering.add("reshape", {{"x", values[i]}}, result->dtype(), result->sizes());
+        root->traced = result->traced;
+        roots_[result->traced->storage] = root;
+      }
+      graph_.replace(result, values[i]);
+    }
+    if (node.returns_list) ++fusions_["list_unpack"];
+  }
+
+  /// A foreign op gets its operands with eager's strides, on which its result's may depend.
+  void keep_foreign(Node& node) {
+    const auto& originals = originals_[&node];
+    if (node.op.starts_with("aten.as_strided") && !originals[0]->is_opaque()) {
+      const Value* base = originals[0];
+      require(base->traced && traced_.at(base->traced->storage) == base && base->producer != nullptr &&
+                  node.op != "aten.as_strided.default",
+              node.op, " reads memory outside its operand");
+    }
+    size_t next = 0;
+    for (auto [name, argument] : Arguments(node.arguments())) {
+      argument.for_each<Value*>([&](Value*& value) {
+        const Value* original = originals[next++];
+        if (original->is_opaque() || !original->traced || value == original) return;
+        value = Builder(graph_, &node).add("arrange", {{"x", value}, {"strides", original->traced->strides}},
+                                           value->dtype(), value->sizes());
+      });
+      graph_.set(node, name, argument);
+    }
+  }
+
+  Graph& graph_;
+  Roots roots_;
+  const Roots traced_;
+  std::unordered_map<const Node*, std::vector<const Value*>> originals_;
+  Fusions fusions_;
+};
+
+}  // namespace
+
+Fusions lower(Graph& graph) { return Lowerer(graph).run(); }
+
+}  // namespace strop

@@ -1,0 +1,69 @@
+#include "passes/lower/lowering.h"
+
+namespace strop::lowering {
+
+std::string Lowering::name() const {
+  const size_t first = node_.op.find('.') + 1;
+  return node_.op.substr(first, node_.op.rfind('.') - first);
+}
+
+const Argument& Lowering::operator[](const std::string& name) {
+  static const Argument kNone;
+  seen_.insert(name);
+  const Argument* argument = node_.find(name);
+  return argument != nullptr ? *argument : kNone;
+}
+
+void Lowering::ignore(std::initializer_list<const char*> names) { seen_.insert(names.begin(), names.end()); }
+
+Value* Lowering::floats(const std::string& name) {
+  Value* value = (*this)[name].optional();
+  if (value != nullptr) require(value->dtype() == DType::f32, "there is no kernel for ", value->dtype());
+  return value;
+}
+
+Expr Lowering::number(const std::string& name) {
+  const Argument& argument = (*this)[name];
+  if (const auto* real = argument.get<double>()) return Expr::real(*real);
+  if (const auto* flag = argument.get<bool>()) return *flag ? 1 : 0;
+  return argument.expr();
+}
+
+Value* Lowering::operand(const std::string& name, DType type) {
+  if (const auto* value = (*this)[name].get<Value*>()) return cast(*value, type);
+  return scalar(type, number(name));
+}
+
+void Lowering::check_arguments() const {
+  // These only say where a result lies, which its type and its traced strides already tell.
+  static const std::set<std::string_view> kPlacement{"memory_format", "layout", "device", "non_blocking"};
+  for (const auto& [name, argument] : node_.arguments()) {
+    const bool unpinned = name == "pin_memory" && !argument.none() && !argument.flag();
+    require(argument.none() || unpinned || seen_.contains(name) || kPlacement.contains(name),
+            "there is no kernel for its argument '", name, "'");
+  }
+}
+
+const Rules& rules() {
+  static const Rules kRules = [] {
+    Rules all;
+    for (const auto file : {add_arithmetic, add_activations, add_views, add_movement, add_indexing,
+                            add_reductions, add_norms, add_products, add_images, add_recurrent}) {
+      file(all);
+    }
+    return all;
+  }();
+  return kRules;
+}
+
+Expr from_front(const Expr& index, const Expr& size) {
+  return Expr::apply("if", {Expr::apply("lt", {index, 0}), index + size, index});
+}
+
+Expr slice_start(const Argument& start, const Expr& size) {
+  if (start.none() || start.expr() == 0) return 0;
+  const Expr inside = Expr::apply("min", {start.expr(), size});
+  return Expr::apply("max", {Expr::apply("if", {Expr::apply("lt", {start.expr(), 0}), inside + size, inside}), 0});
+}
+
+}  // namespace strop::lowering

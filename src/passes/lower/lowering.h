@@ -1,0 +1,100 @@
+#pragma once
+
+#include <functional>
+#include <limits>
+#include <set>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "passes/builder.h"
+
+namespace strop::lowering {
+
+/// The first tensor that had each traced storage.
+using Roots = std::unordered_map<int, Value*>;
+
+/// One ATen node on its way to native nodes. A rule declines by throwing an `Error` with the reason.
+///
+/// A rule must look at every argument that is not none, or say that it ignores it. Otherwise the
+/// node stays foreign, so a new overload or argument of an op can cost speed but not correctness.
+class Lowering : public Builder {
+ public:
+  Lowering(Graph& graph, const Node& node, const Roots& roots)
+      : Builder(graph, &node), node_(node), roots_(roots) {}
+
+  /// The part of the op's name between the dots.
+  std::string name() const;
+  const Node& source() const { return node_; }
+  const Roots& roots() const { return roots_; }
+
+  /// None if this overload has no such argument.
+  const Argument& operator[](const std::string& name);
+  /// For an argument whose meaning is already in the result's type.
+  void ignore(std::initializer_list<const char*> names);
+
+  Value* tensor(const std::string& name) { return (*this)[name].value(); }
+  /// A float32 tensor, or null if the argument is none.
+  Value* floats(const std::string& name);
+  /// A tensor or a number, converted to `type`.
+  Value* operand(const std::string& name, DType type);
+  /// A number, whether it is constant or not.
+  Expr number(const std::string& name);
+  bool flag(const std::string& name) { return !(*this)[name].none() && (*this)[name].flag(); }
+  /// A dimension of a tensor of `rank`, counted from the front.
+  int64_t dim(const std::string& name, int64_t rank) { return wrap_dim((*this)[name].integer(), rank); }
+  static int64_t wrap_dim(int64_t dim, int64_t rank) { return dim < 0 ? dim + std::max<int64_t>(rank, 1) : dim; }
+
+  /// Of the first result.
+  DType dtype() const { return node_.result()->dtype(); }
+  const Shape& sizes() const { return node_.result()->sizes(); }
+
+  /// Throws unless every argument has been looked at.
+  void check_arguments() const;
+
+ private:
+  const Node& node_;
+  const Roots& roots_;
+  std::set<std::string, std::less<>> seen_;
+};
+
+/// Gives values for the node's first results; the others must be unused. Each is converted to its
+/// result's type and reshaped to its sizes.
+struct Results {
+  Results(Value* value) : values{value} {}
+  Results(std::vector<Value*> values) : values(std::move(values)) {}
+  Results(std::initializer_list<Value*> values) : values(values) {}
+  std::vector<Value*> values;
+};
+
+using Rule = std::function<Results(Lowering&)>;
+
+/// By the op's name without its overload, and without "aten.".
+class Rules {
+ public:
+  void add(std::initializer_list<const char*> names, const Rule& rule) {
+    for (const char* name : names) table[name] = rule;
+  }
+  std::unordered_map<std::string, Rule> table;
+};
+
+// One for each file of rules.
+void add_arithmetic(Rules& rules);
+void add_activations(Rules& rules);
+void add_views(Rules& rules);
+void add_movement(Rules& rules);
+void add_indexing(Rules& rules);
+void add_reductions(Rules& rules);
+void add_norms(Rules& rules);
+void add_products(Rules& rules);
+void add_images(Rules& rules);
+void add_recurrent(Rules& rules);
+
+const Rules& rules();
+
+/// Where a Python slice starts in a dimension of `size`.
+Expr slice_start(const Argument& start, const Expr& size);
+/// An index that may count from the end.
+Expr from_front(const Expr& index, const Expr& size);
+
+}  // namespace strop::lowering

@@ -1,0 +1,104 @@
+// Matrix products and attention, and torch's fused transformer layers, which are made of them.
+#include "passes/lower/lowering.h"
+
+namespace strop::lowering {
+namespace {
+
+Value* product_of(Lowering& l, Value* a, Value* b) {
+  if (a->rank() == 3) return l.add("matmul", {{"a", a}, {"b", b}}, DType::f32, with_size(a->sizes(), 2, b->sizes()[2]));
+  if (b->rank() == 2) return l.linear(a, b);
+  return l.reshape(l.linear(a, l.reshape(b, {b->sizes()[0], 1})), l.sizes());
+}
+
+Rule plain_product(const char* second) {
+  return [second](Lowering& l) { return product_of(l, l.floats("self"), l.floats(second)); };
+}
+
+Rule product_plus(const char* first, const char* second) {
+  return [first, second](Lowering& l) {
+    const auto scaled = [&](Value* x, const char* factor) { return l.call("mul", {x, l.operand(factor, DType::f32)}); };
+    // A factor of zero means that its term is not even read, NaNs and all.
+    require(l["alpha"].real() != 0, "its product is scaled by zero");
+    Value* term = l.floats("self");
+    Value* product = scaled(product_of(l, l.floats(first), l.floats(second)), "alpha");
+    return l["beta"].real() == 0 ? product : l.call("add", {product, scaled(term, "beta")});
+  };
+}
+
+Value* attend(Lowering& l, Value* q, Value* k, Value* v, Value* mask, const Argument& scale, bool causal, bool zero_masked_rows) {
+  const Expr factor = scale.none() ? Expr::apply("div", {1, Expr::apply("sqrt", {q->sizes()[3]})}) : Expr::real(scale.real());
+  return l.add("attention",
+               {{"q", q}, {"k", k}, {"v", v}, {"mask", mask}, {"scale", factor}, {"causal", causal},
+                {"zero_masked_rows", zero_masked_rows}},
+               DType::f32, with_size(q->sizes(), 3, v->sizes()[3]));
+}
+
+Results flash_attention(Lowering& l) {
+  require(l["dropout_p"].real() == 0, "there is no kernel for attention with dropout");
+  return attend(l, l.floats("query"), l.floats("key"), l.floats("value"), l.floats("attn_mask"), l["scale"],
+                l.flag("is_causal"), true);
+}
+
+Value* dense(Lowering& l, Value* x, const std::string& weight, const std::string& bias) {
+  return l.linear(x, l.transpose(l.floats(weight), 0, 1), l.floats(bias));
+}
+
+/// In these layers any mask hides where it is not zero. Type 1 is batch x key; the others broadcast
+/// against the scores as they are.
+Value* additive_mask(Lowering& l) {
+  Value* mask = l["mask"].optional();
+  const Argument& type = l["mask_type"];
+  if (mask == nullptr) return nullptr;
+  if (type.integer() == 1 && mask->rank() == 2) mask = l.reshape(mask, {mask->sizes()[0], 1, 1, mask->sizes()[1]});
+  require(mask->rank() == 4 || (type.integer() == 0 && mask->rank() == 2), "there is no kernel for its mask");
+  return l.call("where", {l.cast(mask, DType::boolean), l.real(-std::numeric_limits<double>::infinity()), l.real(0)});
+}
+
+Value* multi_head(Lowering& l, const std::array<Value*, 3>& inputs, const Expr& heads) {
+  const Expr& width = l["embed_dim"].expr();
+  std::array<Value*, 3> projected{};
+  for (int i = 0; i < 3; ++i) {
+    Value* x = inputs[i];
+    require(x->rank() == 3, "its input is not a batch of sequences");
+    x = l.linear(x, l.transpose(l.slice(l.floats("qkv_weight"), 0, width * i, width), 0, 1),
+                 l.slice(l.floats("qkv_bias"), 0, width * i, width));
+    projected[i] = l.transpose(l.reshape(x, {x->sizes()[0], x->sizes()[1], heads, Expr::apply("floordiv", {width, heads})}), 1, 2);
+  }
+  Value* mixed = attend(l, projected[0], projected[1], projected[2], additive_mask(l), {}, false, false);
+  return dense(l, l.reshape(l.transpose(mixed, 1, 2), inputs[0]->sizes()), "proj_weight", "proj_bias");
+}
+
+Results encoder_layer(Lowering& l) {
+  Value* x = l.floats("src");
+  const auto block = [&](const std::string& number, const auto& body) {
+    const auto norm = [&](Value* y) {
+      return l.norm(y, l.floats("norm_weight_" + number), l.floats("norm_bias_" + number), l["eps"].real(), true);
+    };
+    x = l.flag("norm_first") ? l.call("add", {body(norm(x)), x}) : norm(l.call("add", {body(x), x}));
+  };
+  block("1", [&](Value* y) { return multi_head(l, {y, y, y}, l["num_heads"].expr()); });
+  block("2", [&](Value* y) {
+    Value* hidden = l.call(l.flag("use_gelu") ? "gelu_erf" : "relu", {dense(l, y, "ffn_weight_1", "ffn_bias_1")});
+    return dense(l, hidden, "ffn_weight_2", "ffn_bias_2");
+  });
+  return x;
+}
+
+}  // namespace
+
+void add_products(Rules& rules) {
+  rules.add({"mm", "bmm"}, plain_product("mat2"));
+  rules.add({"mv"}, plain_product("vec"));
+  rules.add({"dot"}, plain_product("tensor"));
+  rules.add({"addmm"}, product_plus("mat1", "mat2"));
+  rules.add({"addmv"}, product_plus("mat", "vec"));
+  rules.add({"baddbmm"}, product_plus("batch1", "batch2"));
+  rules.add({"_scaled_dot_product_flash_attention_for_cpu"}, flash_attention);
+  rules.add({"_transformer_encoder_layer_fwd"}, encoder_layer);
+  rules.add({"_native_multi_head_attention"}, [](Lowering& l) {
+    l.ignore({"need_weights", "average_attn_weights"});
+    return multi_head(l, {l.floats("query"), l.floats("key"), l.floats("value")}, l["num_head"].expr());
+  });
+}
+
+}  // namespace strop::lowering

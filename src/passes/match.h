@@ -1,0 +1,57 @@
+#pragma once
+
+#include <algorithm>
+#include <cstring>
+#include <optional>
+#include <string_view>
+#include <utility>
+
+#include "graph/graph.h"
+
+// The vocabulary of patterns. Each function takes a null value, and then does not match.
+namespace strop {
+
+/// The node that makes `value`, if it is of this op.
+inline Node* made_by(const Value* value, std::string_view op) {
+  return value != nullptr && value->producer != nullptr && value->producer->op == op ? value->producer : nullptr;
+}
+
+/// The node that uses `value`, if no other does.
+inline Node* only_user(const Value* value) {
+  if (value == nullptr || value->uses.empty()) return nullptr;
+  Node* first = value->uses.front();
+  return std::ranges::all_of(value->uses, [&](const Node* user) { return user == first; }) ? first : nullptr;
+}
+
+/// As `made_by`, if only one node uses the value.
+inline Node* made_once_by(const Value* value, std::string_view op) {
+  return only_user(value) != nullptr ? made_by(value, op) : nullptr;
+}
+
+/// A tensor argument of a node that may be null.
+inline Value* operand(const Node* node, std::string_view name) {
+  return node != nullptr ? (*node)[name].optional() : nullptr;
+}
+
+/// The two operands of a commutative function, both ways round.
+inline std::array<std::pair<Value*, Value*>, 2> either_order(const Node* node) {
+  return {{{operand(node, "a"), operand(node, "b")}, {operand(node, "b"), operand(node, "a")}}};
+}
+
+/// The number in a float32 or int64 constant that has no dimensions.
+template <class T>
+std::optional<T> constant_of(const Value* value) {
+  const DType dtype = std::is_same_v<T, float> ? DType::f32 : DType::i64;
+  if (value == nullptr || !value->constant || value->rank() != 0 || value->dtype() != dtype) return std::nullopt;
+  T number;
+  std::memcpy(&number, value->constant->data(), sizeof(number));
+  return number;
+}
+
+/// What `value` is a reshape of, or itself.
+inline Value* before_reshapes(Value* value) {
+  while (const Node* reshape = made_by(value, "reshape")) value = operand(reshape, "x");
+  return value;
+}
+
+}  // namespace strop

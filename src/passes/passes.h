@@ -1,0 +1,36 @@
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "graph/graph.h"
+
+namespace strop {
+
+/// How many times each fusion fired.
+using Fusions = std::map<std::string, int>;
+
+/// Replaces each ATen node by native ones where there are kernels for it. The others stay foreign,
+/// with the reason. Throws if the graph cannot be run faithfully.
+Fusions lower(Graph& graph);
+
+/// Runs all the passes below, on a lowered graph.
+Fusions optimise(Graph& graph);
+
+// Each pass has a file, which says what it matches. It may leave dead nodes behind.
+namespace passes {
+void remove_dead_code(Graph& graph, Fusions& fusions);
+void simplify(Graph& graph, Fusions& fusions);
+void fold_constants(Graph& graph, Fusions& fusions);
+void merge_common_subexpressions(Graph& graph, Fusions& fusions);
+void recognise_norms(Graph& graph, Fusions& fusions);
+void recognise_attention(Graph& graph, Fusions& fusions);
+void share_key_heads(Graph& graph, Fusions& fusions);
+void pool_embeddings(Graph& graph, Fusions& fusions);
+void fuse_elementwise(Graph& graph, Fusions& fusions);
+void fuse_epilogues(Graph& graph, Fusions& fusions);
+void fuse_add_norm(Graph& graph, Fusions& fusions);
+void merge_projections(Graph& graph, Fusions& fusions);
+}  // namespace passes
+
+}  // namespace strop

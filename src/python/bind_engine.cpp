@@ -1,0 +1,179 @@
+// Running programs from Python, and what `strop.explain` reads.
+#include <pybind11/stl.h>
+
+#include "graph/print.h"
+#include "python/bindings.h"
+#include "python/tensor_objects.h"
+#include "runtime/frame.h"
+#include "torch/internals.h"
+#include "torch/invocation.h"
+
+namespace strop {
+namespace {
+
+namespace py = pybind11;
+
+/// A call of a compiled module that is in progress on this thread.
+struct Scope {
+  std::shared_ptr<Ledger> ledger;
+  bool ran_engine = false;
+  std::string why_eager;
+};
+
+thread_local std::vector<Scope> scopes;
+
+void leave_scope() {
+  require(!scopes.empty(), "no compiled module is being called");
+  const Scope scope = std::move(scopes.back());
+  scopes.pop_back();
+  if (scope.ran_engine) {
+    ++scope.ledger->engine_calls;
+  } else {
+    ++scope.ledger->eager_calls[scope.why_eager];
+  }
+}
+
+/// This thread's spare invocation. A custom op may call back into Python, and so need a second.
+class Borrowed {
+ public:
+  Borrowed() : invocation_(spare_ ? std::move(spare_) : std::make_unique<Invocation>()) {}
+  ~Borrowed() {
+    invocation_->clear();
+    spare_ = std::move(invocation_);
+  }
+  Borrowed(const Borrowed&) = delete;
+  Borrowed& operator=(const Borrowed&) = delete;
+
+  Invocation* operator->() const { return invocation_.get(); }
+
+ private:
+  static inline thread_local std::unique_ptr<Invocation> spare_;
+  std::unique_ptr<Invocation> invocation_;
+};
+
+py::object to_object(const c10::IValue& value) {
+  if (value.isTensor()) {
+    PyObject* object = object_of(value.toTensor());
+    if (object == nullptr) throw py::error_already_set();
+    return py::reinterpret_steal<py::object>(object);
+  }
+  if (value.isBool()) return py::bool_(value.toBool());
+  if (value.isInt()) return py::int_(value.toInt());
+  if (value.isDouble()) return py::float_(value.toDouble());
+  require(value.isNone(), "a result is neither a tensor nor a number");
+  return py::none();
+}
+
+/// `own` is the ledger for calls that no compiled module makes: those of `torch.compile`.
+py::list run(const std::shared_ptr<Executable>& executable, Ledger& own, const py::sequence& given) {
+  const auto arguments = py::reinterpret_steal<py::object>(PySequence_Fast(given.ptr(), "expected a sequence"));
+  const Borrowed invocation;
+  invocation->start(executable);
+  for (PyObject* argument : std::span(PySequence_Fast_ITEMS(arguments.ptr()), PySequence_Fast_GET_SIZE(arguments.ptr()))) {
+    if (PyLong_Check(argument)) {
+      invocation->add(Number(py::cast<int64_t>(argument)));
+    } else if (const at::Tensor* tensor = tensor_in(argument)) {
+      invocation->add(*tensor);
+    } else {
+      invocation->add(Number(py::cast<double>(argument)));
+    }
+  }
+  invocation->prepare(scopes.empty() ? own : *scopes.back().ledger);
+  {
+    const py::gil_scoped_release release;
+    invocation->run();
+  }
+  if (scopes.empty()) {
+    ++own.engine_calls;
+  } else {
+    scopes.back().ran_engine = true;
+  }
+  py::list results;
+  for (const c10::IValue& result : invocation->results()) results.append(to_object(result));
+  return results;
+}
+
+std::vector<std::tuple<std::string, std::string, std::string>> foreign_nodes(const Executable& executable) {
+  std::vector<std::tuple<std::string, std::string, std::string>> nodes;
+  for (const Node* node : executable.program().schedule()) {
+    if (node->is_foreign()) nodes.emplace_back(node->op, node->path, node->reason);
+  }
+  return nodes;
+}
+
+void bind_errors(py::module_& module) {
+  static const py::handle kFailure = py::exception<Error>(module, "Failure", PyExc_RuntimeError).release();
+  // The arguments are the message and the module path.
+  py::register_local_exception_translator([](std::exception_ptr thrown) {
+    try {
+      std::rethrow_exception(std::move(thrown));
+    } catch (const NodeError& error) {
+      py::set_error(kFailure, py::make_tuple(error.what(), error.path()));
+    } catch (const Error& error) {
+      py::set_error(kFailure, py::make_tuple(error.what(), ""));
+    }
+  });
+}
+
+}  // namespace
+
+void bind_engine(py::module_& module) {
+  bind_errors(module);
+
+  py::class_<Executable, std::shared_ptr<Executable>>(module, "Executable")
+      .def(py::init([](Graph& graph, bool with_passes) {
+        const py::gil_scoped_release release;
+        return std::make_shared<Executable>(std::move(graph), with_passes);
+      }))
+      .def("run", &run)
+      .def("fusions", &Executable::fusions)
+      .def("foreign_nodes", &foreign_nodes)
+      .def("text", [](const Executable& self) { return describe(self.program().graph()); })
+      .def("arena_bytes", [](const Executable& self) {
+        std::vector<int64_t> sizes;
+        for (const auto& plan : self.plans().plans()) sizes.push_back(plan->arena_bytes);
+        return sizes;
+      });
+
+  py::class_<Profile, std::shared_ptr<Profile>>(module, "Profile")
+      .def(py::init<>())
+      .def("seconds_by_op", &Profile::seconds_by_op)
+      .def("seconds_by_module", &Profile::seconds_by_module)
+      .def("events", [](const Profile& self) {
+        py::list events;
+        for (const auto& e : self.events()) events.append(py::make_tuple(e.op, e.path, e.start, e.seconds, e.thread));
+        return events;
+      });
+
+  py::class_<Ledger, std::shared_ptr<Ledger>>(module, "Ledger")
+      .def(py::init<>())
+      .def_readonly("engine_calls", &Ledger::engine_calls)
+      .def_readonly("eager_calls", &Ledger::eager_calls)
+      .def_readwrite("profile", &Ledger::profile)
+      .def("weight_bytes", &Ledger::weight_bytes)
+      .def("executables", [](const Ledger& self) {
+        std::vector<std::shared_ptr<Executable>> all;
+        for (const auto& each : self.executables()) all.push_back(std::const_pointer_cast<Executable>(each));
+        return all;
+      })
+      .def("count_eager", [](Ledger& self, const std::string& reason) {
+        if (scopes.empty()) {
+          ++self.eager_calls[reason];
+        } else {
+          scopes.back().why_eager = reason;
+        }
+      });
+
+  module.def("enter", [](std::shared_ptr<Ledger> ledger) {
+    scopes.push_back({std::move(ledger)});
+    return thread_needs_eager();
+  });
+  module.def("leave", &leave_scope);
+  module.def("current_ledger", [] { return scopes.empty() ? nullptr : scopes.back().ledger; });
+  module.def("pooled_bytes", &Frame::pooled_bytes);
+  module.def("unwatch", [](const py::handle& parameter) {
+    if (const at::Tensor* tensor = tensor_in(parameter.ptr())) unwatch(*tensor);
+  });
+}
+
+}  // namespace strop

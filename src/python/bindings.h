@@ -1,0 +1,10 @@
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+namespace strop {
+
+void bind_graph(pybind11::module_& module);
+void bind_engine(pybind11::module_& module);
+
+}  // namespace strop

@@ -1,0 +1,6 @@
+#include "python/bindings.h"
+
+PYBIND11_MODULE(_C, module) {
+  strop::bind_graph(module);
+  strop::bind_engine(module);
+}

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "ops/planning.h"
+
+namespace strop {
+
+/// One argument of a call. Whatever is opaque stays with the host, and leaves this empty.
+struct Actual {
+  std::byte* data = nullptr;
+  DType dtype = DType::f32;
+  std::span<const int64_t> sizes;
+  std::span<const int64_t> strides;
+  Number number;
+  /// For a source of derived weights: a number that changes whenever its elements may have. Zero
+  /// means that nobody can tell.
+  uint64_t stamp = 0;
+};
+
+/// Something that the host holds, by the number of its buffer. The inputs have the first numbers.
+struct Held {
+  bool opaque;
+  Tensor tensor;  ///< A view of the buffer; for an opaque value, only `address.buffer` is set.
+};
+
+class ForeignOp;
+
+/// A foreign node, for one set of sizes. The inputs are in the order of `Node::inputs`.
+struct ForeignCall {
+  const Node* node;
+  const ForeignOp* op;
+  std::vector<Held> inputs;
+  std::vector<Held> results;
+};
+
+/// Owns, for one call, everything that outlives it or that a foreign op can see.
+class Host {
+ public:
+  virtual ~Host() = default;
+  /// Room for `bytes`, aligned for any element, to be held as `buffer`.
+  virtual std::byte* allocate(int buffer, int64_t bytes) = 0;
+  virtual void release(int buffer) = 0;
+};
+
+/// The host's way to run one foreign node. It is shared by all calls and threads.
+class ForeignOp {
+ public:
+  virtual ~ForeignOp() = default;
+  /// Leaves each result with the host, in the layout that `call` asks for, and writes its address
+  /// to `buffers`. Sets the symbols that the node binds.
+  virtual void run(const ForeignCall& call, Host& host, std::span<std::byte*> buffers,
+                   std::span<Number> symbols) const = 0;
+};
+
+/// Throws if the host cannot run the node.
+using ForeignOps = std::function<std::unique_ptr<const ForeignOp>(const Node&)>;
+
+}  // namespace strop

@@ -1,0 +1,17 @@
+#include "runtime/lock.h"
+
+#include <pthread.h>
+
+namespace strop {
+namespace {
+
+std::mutex mutex;
+
+[[maybe_unused]] const int kForkHandlers =
+    pthread_atfork([] { mutex.lock(); }, [] { mutex.unlock(); }, [] { mutex.unlock(); });
+
+}  // namespace
+
+std::unique_lock<std::mutex> lock_runtime() { return std::unique_lock(mutex); }
+
+}  // namespace strop

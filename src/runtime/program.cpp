@@ -1,0 +1,59 @@
+#include "runtime/program.h"
+
+#include <algorithm>
+#include <set>
+
+#include "graph/verify.h"
+#include "ops/op.h"
+#include "runtime/evaluator.h"
+
+namespace strop {
+namespace {
+
+std::vector<Program::Derived> find_derived(const Graph& graph) {
+  std::unordered_map<const Value*, std::set<size_t>> sources;
+  for (size_t i = 0; i < graph.inputs().size(); ++i) {
+    if (graph.inputs()[i].is_parameter) sources[graph.inputs()[i].value] = {i};
+  }
+  std::vector<Program::Derived> derived;
+  for (const Node& node : graph.nodes()) {
+    const auto inputs = node.inputs();
+    const auto known = [&](const Value* value) { return value->constant || sources.contains(value); };
+    if (!std::ranges::all_of(inputs, known) || !is_static(node)) continue;
+    std::set<size_t> all;
+    for (const Value* input : inputs) all.insert(sources[input].begin(), sources[input].end());
+    for (const Value* result : node.results) sources[result] = all;
+    if (node.op == "pack_filters" && !all.empty()) derived.push_back({node.result(), {all.begin(), all.end()}});
+  }
+  return derived;
+}
+
+}  // namespace
+
+Program::Program(Graph graph, const ForeignOps& foreign) : graph_(std::move(graph)) {
+  verify(graph_);
+  derived_ = find_derived(graph_);
+  std::vector<bool> kept(graph_.value_count());
+  std::vector<bool> needed(graph_.value_count());
+  for (const Derived& each : derived_) kept[each.value->id] = true;
+
+  for (auto node = graph_.nodes().rbegin(); node != graph_.nodes().rend(); ++node) {
+    const auto wanted = [&](const Value* result) { return needed[result->id]; };
+    if (!node->has_effects && std::ranges::none_of(node->results, wanted)) continue;
+    for (const Value* input : node->inputs()) needed[input->id] = !kept[input->id];
+    schedule_.push_back(&*node);
+    try {
+      if (node->is_foreign()) {
+        require(foreign != nullptr, "it needs libtorch");
+        foreign_[&*node] = foreign(*node);
+      } else if (node->op != "output") {
+        op_named(node->op);
+      }
+    } catch (const Error& error) {
+      throw NodeError(node->path, node->op, error.what());
+    }
+  }
+  std::ranges::reverse(schedule_);
+}
+
+}  // namespace strop

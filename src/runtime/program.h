@@ -1,0 +1,39 @@
+#pragma once
+
+#include <memory>
+#include <unordered_map>
+#include <vector>
+
+#include "graph/graph.h"
+#include "runtime/host.h"
+
+namespace strop {
+
+/// A verified graph that is ready to run at any sizes. Immutable, and so safe to share.
+///
+/// Parameters are inputs like any other and are never folded in.
+class Program {
+ public:
+  /// A value that depends on nothing but parameters, and is worth keeping between calls.
+  struct Derived {
+    const Value* value;
+    std::vector<size_t> sources;  ///< Positions among the inputs.
+  };
+
+  /// `foreign` may be empty if the graph has no foreign node.
+  explicit Program(Graph graph, const ForeignOps& foreign = {});
+
+  const Graph& graph() const { return graph_; }
+  /// The nodes that run on every call.
+  const std::vector<const Node*>& schedule() const { return schedule_; }
+  const std::vector<Derived>& derived() const { return derived_; }
+  const ForeignOp& foreign_op(const Node& node) const { return *foreign_.at(&node); }
+
+ private:
+  Graph graph_;
+  std::vector<const Node*> schedule_;
+  std::vector<Derived> derived_;
+  std::unordered_map<const Node*, std::unique_ptr<const ForeignOp>> foreign_;
+};
+
+}  // namespace strop

@@ -1,0 +1,80 @@
+#include "runtime/run.h"
+
+#include <algorithm>
+#include <atomic>
+
+#include "runtime/frame.h"
+
+namespace strop {
+namespace {
+
+/// Below this, waking a pool's threads takes longer than they would save.
+constexpr double kCyclesForThreads = 30'000;
+
+/// Counts the calls that are running.
+class Caller {
+ public:
+  Caller() { count_.fetch_add(1, std::memory_order_relaxed); }
+  ~Caller() { count_.fetch_sub(1, std::memory_order_relaxed); }
+  Caller(const Caller&) = delete;
+  Caller& operator=(const Caller&) = delete;
+
+  static int share_of(int threads) {
+    return std::clamp(threads / count_.load(std::memory_order_relaxed), 1, Team::kMaxSize);
+  }
+
+ private:
+  static inline std::atomic<int> count_{0};
+};
+
+void place_buffers(const Plan& plan, std::span<const Actual> inputs, const Weights* weights, Frame& frame) {
+  frame.buffers.assign(plan.buffer_count, nullptr);
+  for (size_t i = 0; i < inputs.size(); ++i) frame.buffers[i] = inputs[i].data;
+  for (const auto& [buffer, offset] : plan.in_arena) frame.buffers[buffer] = frame.memory() + offset;
+  for (const auto& [buffer, data] : plan.in_constants) frame.buffers[buffer] = data;
+  for (const auto& [buffer, index] : plan.in_weights) {
+    if (weights == nullptr) fail("the program needs its derived weights");
+    frame.buffers[buffer] = weights->data(index);
+  }
+}
+
+void run_step(const Plan::Step& step, const Resources& resources, Frame& frame, const Team& team) {
+  const auto start = resources.profile != nullptr ? Profile::Clock::now() : Profile::Clock::time_point();
+  for (const auto& [buffer, bytes] : step.allocations) frame.buffers[buffer] = resources.host.allocate(buffer, bytes);
+  try {
+    if (step.foreign) {
+      step.foreign->op->run(*step.foreign, resources.host, frame.buffers, frame.symbols);
+    } else {
+      step.kernel({frame.buffers.data(), team});
+    }
+  } catch (const Error& error) {
+    throw NodeError(step.node->path, step.node->op, error.what());
+  }
+  for (const int buffer : step.releases) resources.host.release(buffer);
+  if (resources.profile != nullptr) resources.profile->add(*step.node, start, Profile::Clock::now());
+}
+
+}  // namespace
+
+void run(const Plan& plan, std::span<const Actual> inputs, const Resources& resources,
+         FunctionRef<void(std::span<const Number>)> finish) {
+  const Caller caller;
+  const int threads = Caller::share_of(resources.pool.size());
+  const Frame::Lease frame = Frame::take(plan.arena_bytes + threads * plan.scratch_bytes);
+  frame->symbols = plan.symbols;
+  place_buffers(plan, inputs, resources.weights, *frame);
+
+  // A foreign op needs the pool for itself, so a team lasts for one stretch of native steps.
+  for (auto step = plan.steps.begin(); step != plan.steps.end();) {
+    auto end = step + 1;
+    double cycles = step->cycles;
+    for (; !step->foreign && end != plan.steps.end() && !end->foreign; ++end) cycles += end->cycles;
+    Team::gather(resources.pool, cycles >= kCyclesForThreads ? threads : 1,
+                 frame->memory() + plan.arena_bytes, plan.scratch_bytes, [&](const Team& team) {
+                   for (; step != end; ++step) run_step(*step, resources, *frame, team);
+                 });
+  }
+  finish(frame->symbols);
+}
+
+}  // namespace strop

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "runtime/program.h"
+
+namespace strop {
+
+/// An immutable snapshot of what a program derives from one set of parameters. A call pins one, so
+/// a newer snapshot can replace it at any time.
+class Weights {
+ public:
+  /// `previous`, which may be null, if it is still current; otherwise a new snapshot that shares
+  /// whatever has not changed.
+  static std::shared_ptr<const Weights> refresh(const Program& program, std::span<const Actual> inputs,
+                                                std::shared_ptr<const Weights> previous, ThreadPool& pool);
+
+  std::byte* data(size_t index) const { return entries_[index].memory->data(); }
+  int64_t bytes() const;
+
+ private:
+  struct Entry {
+    std::shared_ptr<const Memory> memory;
+    std::vector<int64_t> origin;  // Each source's stamp, address and strides.
+  };
+
+  static bool is_current(const Entry& entry, const Program::Derived& derived, std::span<const Actual> inputs);
+
+  std::vector<Entry> entries_;
+};
+
+}  // namespace strop

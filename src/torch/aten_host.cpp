@@ -1,0 +1,51 @@
+#include "torch/aten_host.h"
+
+#include <c10/core/CPUAllocator.h>
+
+#include <algorithm>
+#include <array>
+
+namespace strop {
+namespace {
+
+// In the order of DType.
+constexpr std::array kTorchTypes{c10::kFloat, c10::kDouble, c10::kHalf, c10::kBFloat16, c10::kLong,
+                                 c10::kInt,   c10::kShort,  c10::kChar, c10::kByte,     c10::kBool};
+
+}  // namespace
+
+c10::ScalarType to_torch(DType dtype) { return kTorchTypes[static_cast<size_t>(dtype)]; }
+
+std::optional<DType> from_torch(c10::ScalarType type) {
+  const auto* found = std::ranges::find(kTorchTypes, type);
+  if (found == kTorchTypes.end()) return std::nullopt;
+  return static_cast<DType>(found - kTorchTypes.begin());
+}
+
+std::byte* AtenHost::allocate(int buffer, int64_t bytes) {
+  Slot& slot = slots_[buffer];
+  slot = {c10::Storage(c10::Storage::use_byte_size_t(), bytes, c10::GetCPUAllocator(), /*resizable=*/true)};
+  return static_cast<std::byte*>(slot.storage.mutable_data());
+}
+
+std::byte* AtenHost::hold_memory(int buffer, const at::Tensor& tensor) {
+  Slot& slot = slots_[buffer];
+  slot.storage = tensor.storage();
+  slot.start = tensor.storage_offset() * static_cast<int64_t>(tensor.itemsize());
+  // Asking for a mutable pointer would count as a write to a watched weight. No kernel writes here.
+  return static_cast<std::byte*>(const_cast<void*>(tensor.const_data_ptr()));
+}
+
+c10::IValue AtenHost::get(const Held& held) const {
+  const Tensor& view = held.tensor;
+  const Slot& slot = slots_[view.address.buffer];
+  if (held.opaque) return slot.opaque;
+  auto tensor = at::detail::make_tensor<c10::TensorImpl>(c10::Storage(slot.storage),
+                                                         c10::DispatchKeySet(c10::DispatchKey::CPU),
+                                                         c10::scalarTypeToTypeMeta(to_torch(view.dtype)));
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(view.sizes, view.strides,
+                                                      (slot.start + view.address.bytes) / size_of(view.dtype));
+  return tensor;
+}
+
+}  // namespace strop

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+
+// Everything that relies on torch's private C++ API.
+namespace strop {
+
+/// Why this thread's ops must reach torch one by one (a tracer, a dispatch mode, vmap); or null.
+const char* thread_needs_eager();
+
+/// Whether the engine may read this tensor's memory directly.
+bool is_plain_cpu_tensor(const at::Tensor& tensor);
+
+// Callers of the rest take turns. In Python, the GIL sees to that.
+
+/// A number that changes whenever the parameter's elements may have; zero if there is no telling.
+///
+/// Version counters miss writes through `.data` and by fused optimizers. So the storage is marked
+/// copy-on-write with no other owner: torch clears that mark, without copying, whenever anything asks
+/// to write. Shared memory and memory that numpy can reach are never marked.
+uint64_t watch(const at::Tensor& parameter);
+
+/// Clears the mark.
+void unwatch(const at::Tensor& parameter);
+
+/// Moves a parameter that is privately mapped from a file, as `from_pretrained` leaves it, into
+/// torch's own memory, where it is aligned and can be watched. Does nothing to any other.
+void take_out_of_file(const at::Tensor& parameter);
+
+}  // namespace strop

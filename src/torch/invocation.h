@@ -1,0 +1,47 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "torch/aten_host.h"
+#include "torch/ledger.h"
+
+namespace strop {
+
+/// One call of an executable on torch's tensors: add each input, `prepare`, then `run`.
+///
+/// Only `run` may overlap with other users of the ledger and of the inputs. An invocation can be
+/// used again, and then allocates nothing but the results.
+class Invocation {
+ public:
+  void start(const std::shared_ptr<const Executable>& executable);
+
+  /// The tensor must stay alive, with the same sizes, until `prepare` has returned.
+  void add(const at::Tensor& tensor);
+  void add(Number number);
+
+  /// Finds the plan, and brings the derived weights up to date.
+  void prepare(Ledger& ledger);
+  void run();
+
+  std::span<c10::IValue> results() { return results_; }
+  /// Lets go of every tensor.
+  void clear();
+
+ private:
+  const Input& next_input() const;
+  void collect_results(std::span<const Number> symbols);
+
+  std::shared_ptr<const Executable> executable_;
+  std::vector<Actual> actuals_;
+  std::vector<const at::Tensor*> tensors_;
+  std::list<at::Tensor> aligned_;
+  AtenHost host_;
+  std::shared_ptr<const Plan> plan_;
+  std::shared_ptr<const Weights> weights_;
+  std::shared_ptr<Profile> profile_;
+  std::vector<c10::IValue> results_;
+};
+
+}  // namespace strop

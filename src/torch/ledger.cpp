@@ -1,0 +1,44 @@
+#include "torch/ledger.h"
+
+#include <algorithm>
+
+namespace strop {
+namespace {
+
+bool same(const std::weak_ptr<const Executable>& a, const std::shared_ptr<const Executable>& b) {
+  return !a.owner_before(b) && !b.owner_before(a);
+}
+
+}  // namespace
+
+void Ledger::note(const std::shared_ptr<const Executable>& executable) {
+  if (std::ranges::any_of(executables_, [&](const auto& known) { return same(known, executable); })) return;
+  std::erase_if(executables_, [](const auto& known) { return known.expired(); });
+  executables_.push_back(executable);
+}
+
+std::vector<std::shared_ptr<const Executable>> Ledger::executables() const {
+  std::vector<std::shared_ptr<const Executable>> all;
+  for (const auto& known : executables_) {
+    if (auto executable = known.lock()) all.push_back(std::move(executable));
+  }
+  return all;
+}
+
+std::shared_ptr<const Weights>& Ledger::weights(const std::shared_ptr<const Executable>& executable, const c10::Storage& first) {
+  for (Kept& kept : kept_) {
+    if (same(kept.executable, executable) && kept.first._unsafe_get_target() == first.unsafeGetStorageImpl()) {
+      return kept.weights;
+    }
+  }
+  std::erase_if(kept_, [](const Kept& kept) { return kept.executable.expired() || kept.first.expired(); });
+  return kept_.emplace_back(Kept{executable, first.getWeakStorageImpl(), nullptr}).weights;
+}
+
+int64_t Ledger::weight_bytes() const {
+  int64_t total = 0;
+  for (const Kept& kept : kept_) total += kept.weights ? kept.weights->bytes() : 0;
+  return total;
+}
+
+}  // namespace strop

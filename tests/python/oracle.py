@@ -1,0 +1,79 @@
+"""Eager PyTorch is the oracle. These helpers compare with it, and show that the engine ran."""
+
+import contextlib
+import copy
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_flatten, tree_map_only
+
+import strop
+
+
+class Function(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args, **kwargs):
+        return self.function(*args, **kwargs)
+
+
+def tensors_in(result):
+    """Key-value caches count as their tensors."""
+    found = []
+    for leaf in tree_flatten(result)[0]:
+        caches = [getattr(leaf, name, leaf) for name in ("self_attention_cache", "cross_attention_cache")]
+        if hasattr(caches[0], "layers"):
+            found += [t for cache in caches for layer in cache.layers for t in (layer.keys, layer.values)]
+        else:
+            found.append(leaf)
+    return found
+
+
+def assert_same(actual, expected, tolerance=1e-5):
+    """Floats may differ by `tolerance`, relative to the element or to the largest of its tensor."""
+    actual, expected = tensors_in(actual), tensors_in(expected)
+    assert len(actual) == len(expected)
+    for got, want in zip(actual, expected, strict=True):
+        if not isinstance(want, torch.Tensor):
+            assert got == want
+        elif want.is_floating_point():
+            finite = want[want.isfinite()].abs()
+            scale = max(finite.max().item(), 1e-3) if finite.numel() else 1
+            torch.testing.assert_close(got, want, rtol=tolerance, atol=tolerance * scale, equal_nan=True)
+        else:
+            torch.testing.assert_close(got, want)
+
+
+@contextlib.contextmanager
+def on_engine(model, calls=1):
+    """The block calls the model this often, on the engine each time."""
+    before = strop.explain(model)
+    yield
+    after = strop.explain(model)
+    counts = (after.engine_calls - before.engine_calls, after.eager_calls - before.eager_calls)
+    assert counts == (calls, 0), after
+
+
+def eagerly(model, *args, **kwargs):
+    """What the very same module gives without Strop. A copy keeps its weights unread by others."""
+    args, kwargs = tree_map_only(torch.Tensor, torch.clone, (args, kwargs))
+    return copy.deepcopy(model)(*args, **kwargs)
+
+
+def check_call(model, *args, tolerance=1e-5, **kwargs):
+    expected = eagerly(model, *args, **kwargs)
+    with on_engine(model):
+        actual = model(*args, **kwargs)
+    assert_same(actual, expected, tolerance)
+    return actual
+
+
+def check(function, *args, torch_ops=(), tolerance=1e-5):
+    """Compiles a function or module, which leaves just `torch_ops` to torch. Returns the report."""
+    model = strop.compile(function.eval() if isinstance(function, nn.Module) else Function(function))
+    check_call(model, *args, tolerance=tolerance)
+    report = strop.explain(model)
+    assert set(report.torch_ops) == set(torch_ops), report
+    return report

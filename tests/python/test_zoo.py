@@ -1,0 +1,15 @@
+import pytest
+
+import strop
+import zoo
+from oracle import check_call
+
+
+@pytest.mark.parametrize("name", zoo.MODELS)
+def test_matches_eager_with_nothing_left_to_torch(name):
+    model = strop.compile(zoo.build(name))
+    for size in zoo.SIZES:
+        check_call(model, **zoo.MODELS[name][1](*size), tolerance=1e-4)
+    report = strop.explain(model)
+    assert report.torch_ops == {}
+    assert len(report.programs) <= 2, report
