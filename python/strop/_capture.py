@@ -18,6 +18,8 @@ MOST_CAPTURES = 32  # Of one function.
 MOST_REPEATS = 6  # In a row, for one reason: the sign of state that changes on every call.
 MOST_FAILURES = 3  # In a row, of captures of calls that then ran without error.
 
+_MODE = re.compile("dispatch key set mismatch|GLOBAL_STATE")
+
 
 @dataclass
 class Policy:
@@ -31,6 +33,7 @@ class Policy:
 @dataclass
 class _History:
     reasons: list[str] = field(default_factory=list)
+    is_dynamic: bool = False
     failures: int = 0
     refusal: str | None = None
 
@@ -79,14 +82,15 @@ class Handler(_private.FrameHandler):
     ) -> Any:
         is_first = not self.captures_of(frame.f_code)
         if is_first:
-            history.reasons, history.refusal = [], None
+            history.reasons, history.refusal, history.is_dynamic = [], None, False
         reason = None if is_first else _readable(self.why_no_capture_fits(frame))
+        # A capture is quicker with fixed sizes. Once calls vary by more than a mode, all sizes may.
+        history.is_dynamic |= reason is not None and not _MODE.search(reason)
         with _whole_ops.whole_recurrent_layers(), _whole_ops.whole_resizes():
-            # The first capture is quicker with fixed sizes. Once calls vary, all sizes may.
             try:
-                outcome = capture(not is_first)
+                outcome = capture(history.is_dynamic)
             except Exception:
-                if is_first:
+                if not history.is_dynamic:
                     raise
                 outcome = capture(False)
         history.failures = 0

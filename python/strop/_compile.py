@@ -79,6 +79,16 @@ def calls_in(data: Iterable[Any], name: str) -> Iterable[Any]:
     return data
 
 
+def _warm_up(model: nn.Module, calls: list[Any]) -> None:
+    """Dynamo tells apart three ways to call without gradients, and a server may use any."""
+    for inference, fresh_inputs in ((False, False), (True, False), (True, True)):
+        for call in calls:
+            with torch.inference_mode(fresh_inputs):
+                copied = _private.map_tensors(Tensor.clone, dict(call) if isinstance(call, Mapping) else call)
+            with torch.inference_mode(inference), torch.no_grad():
+                call_with(model, copied)
+
+
 def check_module(model: object, function: str) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(
@@ -103,10 +113,7 @@ def compile(model: Model, *, warmup: Iterable[Any] | None = None) -> Model:
         _private.set_call_hook(target, hook)
     if calls is not None:
         hook.policy.may_capture = True
-        for call in calls:
-            for mode in (torch.no_grad, torch.inference_mode):
-                with mode():
-                    call_with(target, call)
+        _warm_up(target, list(calls))
         hook.policy.may_capture = False
     return model
 

@@ -1,10 +1,12 @@
 """Every use of torch's private Python API. A new version of torch can break only this file."""
 
 import contextlib
+import operator
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 import sympy
@@ -14,8 +16,9 @@ from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list, set_eval_fr
 from torch._dynamo import config, convert_frame, trace_rules
 from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.exc import RestartAnalysis
-from torch._dynamo.guards import GuardBuilder, get_guard_fail_reason_helper, install_guard
+from torch._dynamo.guards import GuardBuilder, GuardManagerType, get_guard_fail_reason_helper, install_guard
 from torch._dynamo.hooks import Hooks
+from torch._dynamo.source import LocalSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch._functorch.aot_autograd import aot_module_simplified
@@ -23,6 +26,7 @@ from torch._guards import TracingContext
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx.experimental import _config as shape_config
+from torch.utils._pytree import tree_map_only
 
 __all__ = ["OpOverload", "set_eval_frame", "skip_code", "unset_fake_temporarily"]
 
@@ -65,6 +69,43 @@ def compiled_by_torch(module: nn.Module) -> nn.Module | None:
 # Dynamo.
 
 
+# Checking every attribute of every module takes longer than a small model's arithmetic. With these
+# settings Dynamo checks only that no dictionary in the module tree has changed. That misses a new
+# `__class__` or `__code__`, which `guard_classes` catches. They are off in torch by default, so they
+# are used only with the versions that Strop's tests of them have passed on.
+_QUICK_GUARDS = {
+    "use_recursive_dict_tags_for_guards": True,
+    "max_saved_pointers_for_recursive_dict_tags_check": 1 << 20,
+}
+
+
+def _has_quick_guards(frame: Frame) -> bool:
+    is_tested = torch.__version__.startswith("2.16.") and sys.version_info[:2] == (3, 11)
+    return is_tested and isinstance(frame.f_locals.get("self"), nn.Module)
+
+
+def guard_classes(make_check: Callable[[nn.Module, list[FunctionType]], Callable[[Any], bool]]) -> None:
+    """Completes the quick guards of the capture in progress, if it has them."""
+    module = captured_scope()["L"].get("self")
+    if not getattr(config, "use_recursive_dict_tags_for_guards", False) or not isinstance(module, nn.Module):
+        return
+    traced = set(TracingContext.get().traced_code)
+    classes = {base for child in module.modules() for base in type(child).__mro__}
+    members = [getattr(m, "__func__", getattr(m, "fget", m)) for c in classes for m in vars(c).values()
+               if isinstance(m, FunctionType | staticmethod | classmethod | property)]
+    members += [m for child in module.modules() for m in vars(child).values()]
+    check = make_check(module, [m for m in members if isinstance(m, FunctionType) and m.__code__ in traced])
+
+    def add_check(builder: GuardBuilder, guard: Any) -> None:
+        # A second path to the module, so that the quick guards of the first do not skip this one.
+        itself = builder.guard_manager.root.lambda_manager(
+            operator.itemgetter("self"), "L['self']", None, GuardManagerType.GUARD_MANAGER
+        )
+        itself.add_lambda_guard(check, ["a module's class, or a method's code, was replaced"], None)
+
+    install_guard(LocalSource("self").make_guard(add_check))
+
+
 class FrameHandler:
     """What Dynamo calls for each Python frame that none of its captures fits."""
 
@@ -91,6 +132,7 @@ class FrameHandler:
                     accumulated_recompile_limit=1 << 20,
                 ),
                 shape_config.patch(use_duck_shape=False),
+                config.patch(_QUICK_GUARDS if _has_quick_guards(frame) else {}),
             ):
                 return self._convert(frame, entry, state)
 
@@ -241,7 +283,11 @@ def traced_as(replacements: dict[OpOverload, Callable[..., Any] | None]) -> Iter
                 op._dispatch_cache.clear()
 
 
-# Traced values.
+# Tensors, real and traced.
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
+    return tree_map_only(Tensor, lambda tensor: function(tensor.detach()), tree)
 
 
 def schema_of(op: OpOverload) -> torch.FunctionSchema:

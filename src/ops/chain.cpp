@@ -57,7 +57,7 @@ std::optional<Chain> Chain::inlining(const Value* value, const Chain& inner) con
         if (argument >= std::ssize(chain.inputs)) {
           argument += static_cast<int>(first_call - std::ssize(chain.inputs));
         } else if (chain.inputs[argument] == value) {
-          argument = static_cast<int>(first_call - 1);
+          argument = inner.calls.empty() ? 0 : static_cast<int>(first_call - 1);
         } else {
           argument = static_cast<int>(std::ranges::find(merged.inputs, chain.inputs[argument]) - merged.inputs.begin());
         }

@@ -21,6 +21,7 @@ struct Chain {
   Argument to_argument() const;
 
   /// This chain, computing its input `value` with `inner`; nothing if that would be too long.
+  /// A chain with no calls gives its first input.
   std::optional<Chain> inlining(const Value* value, const Chain& inner) const;
 
   kernels::Map compile() const;

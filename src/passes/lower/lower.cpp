@@ -67,7 +67,6 @@ void check_plannable(const Graph& graph, const Node& node) {
   for (const auto& entry : node.arguments()) {
     entry.second.for_each<Expr>([&](const Expr& expr) { require(!graph.is_late(expr), "an argument depends on data"); });
   }
-  require(!node.has_effects, "it has effects beyond its results");
 }
 
 class Lowerer {
@@ -124,6 +123,7 @@ class Lowerer {
       }
       graph_.replace(result, values[i]);
     }
+    node.has_effects = false;
     if (node.returns_list) ++fusions_["list_unpack"];
   }
 

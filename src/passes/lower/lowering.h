@@ -69,7 +69,8 @@ struct Results {
 
 using Rule = std::function<Results(Lowering&)>;
 
-/// By the op's name without its overload, and without "aten.".
+/// By the op's name without its overload, and without "aten.". A rule for an op that may draw random
+/// numbers declines when it would.
 class Rules {
  public:
   void add(std::initializer_list<const char*> names, const Rule& rule) {
