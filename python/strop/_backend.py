@@ -1,5 +1,6 @@
 """Turns one graph that Dynamo captured into a call of the engine."""
 
+import re
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -86,7 +87,36 @@ class Backend:
 
         with _whole_ops.whole_resizes():
             functional = _private.functionalise(graph, inputs, compiler)
-        return calls[0] if functional.is_whole else lambda args: functional.run(*args)
+        if functional.is_whole:
+            return calls[0]
+
+        def run_and_write(args: tuple[Any, ...]) -> Any:
+            # Dynamo does not notice that inputs overlap in this call and did not in the first.
+            native.require_unshared(args, functional.mutated)
+            return functional.run(*args)
+
+        return run_and_write
+
+
+class _Replay(fx.Interpreter):
+    """Runs Dynamo's graph in torch, and names the module in which an op fails."""
+
+    def __init__(self, graph: fx.GraphModule) -> None:
+        super().__init__(graph)
+        self.extra_traceback = False
+
+    def run_node(self, node: fx.Node) -> Any:
+        try:
+            return super().run_node(node)
+        except Exception as error:
+            _paths.name_node(error, node)
+            raise
+
+
+def _general(failure: native.Failure) -> str:
+    """Without the numbers, so that a stream of bad inputs makes one reason and not many."""
+    path, _, cause = first_line(failure).partition(": ")
+    return f"{path}: {re.sub(r'(?<![a-z])-?[0-9]+', 'N', cause)}" if cause else path
 
 
 def _with_replay(
@@ -101,21 +131,15 @@ def _with_replay(
         try:
             return run(args)
         except native.Failure as failure:
-            message, path = failure.args
-        try:
-            results = graph.forward(*args)
-        except Exception as error:
-            _paths.name_module(error, path)
-            error.__dict__["_strop_inner_path"] = path
-            raise
-        capture.ledger.count_eager(f"the engine declined the call: {message}")
-        return results
+            capture.ledger.count_eager(f"the engine gave the call to torch: {_general(failure)}")
+        return _Replay(graph).run(*args)
 
     return call
 
 
 def first_line(error: BaseException) -> str:
-    text = str(error.args[0] if isinstance(error, native.Failure) else error).strip()
+    error = getattr(error, "inner_exception", error)
+    text = str(error).strip()
     return text.splitlines()[0] if text else type(error).__name__
 
 

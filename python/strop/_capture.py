@@ -27,7 +27,6 @@ class Policy:
 
     may_capture: bool = True
     recompiles: list[str] = field(default_factory=list)
-    failed: CodeType | None = None  # In the latest call.
 
 
 @dataclass
@@ -36,10 +35,20 @@ class _History:
     is_dynamic: bool = False
     failures: int = 0
     refusal: str | None = None
+    skip: Any = None  # Dynamo's verdict on a function that it cannot capture.
+
+    def count_failure(self, reason: str) -> None:
+        self.failures += 1
+        if self.failures >= MOST_FAILURES:
+            self.refusal = reason
 
 
 class _Current(threading.local):
-    policy: Policy | None = None
+    def __init__(self) -> None:
+        self.policy: Policy | None = None
+        # A bad input makes capture fail too, and must not spoil it for good ones. So a failure
+        # counts only when the eager call has ended without an error.
+        self.if_valid: list[Callable[[], None]] = []
 
 
 current = _Current()
@@ -62,20 +71,27 @@ class Handler(_private.FrameHandler):
         policy, ledger = current.policy, native.current_ledger()
         if policy is None or ledger is None:
             return None
+        history = self._history(frame.f_code)
+        if history.skip is not None:
+            skip, history.skip = history.skip, None
+            return skip
         if not policy.may_capture:
             return ledger.count_eager("the call is unlike those of the warm-up")
-        history = self._history(frame.f_code)
         if history.refusal is not None and (history.failures or self.captures_of(frame.f_code)):
             return ledger.count_eager(history.refusal)
         with _private.capture_turn() as mine:
             if not mine:
                 return ledger.count_eager("another thread was capturing")
             try:
-                return self._capture(frame, capture, policy, history)
+                outcome = self._capture(frame, capture, policy, history)
             except Exception as error:
-                # Often the input is at fault, and the eager call is about to say so.
-                policy.failed = frame.f_code
-                return ledger.count_eager(f"capture failed: {first_line(error)}")
+                reason = f"capture failed: {first_line(error)}"
+                current.if_valid.append(lambda: history.count_failure(reason))
+                return ledger.count_eager(reason)
+        if _private.was_captured(outcome):
+            return outcome
+        current.if_valid.append(lambda: setattr(history, "skip", outcome))
+        return _private.for_this_call(outcome)
 
     def _capture(
         self, frame: _private.Frame, capture: Callable[[bool], Any], policy: Policy, history: _History
@@ -96,18 +112,11 @@ class Handler(_private.FrameHandler):
         history.failures = 0
         if reason is not None and _private.was_captured(outcome):
             policy.recompiles.append(reason)
-            history.reasons.append(re.sub(r"\d+(?!['\d\]])", "#", reason))
+            history.reasons.append(re.split(" ==|[.,] expected", reason)[0])
             latest = history.reasons[-MOST_REPEATS:]
             if len(history.reasons) + 1 >= MOST_CAPTURES or latest == [latest[0]] * MOST_REPEATS:
                 history.refusal = f"{frame.f_code.co_name} was captured too often, last for: {reason}"
         return outcome
-
-    def note_valid_call_failed(self, code: CodeType) -> None:
-        """Eager ran a call that could not be captured. Enough of those, and it stops trying."""
-        history = self._history(code)
-        history.failures += 1
-        if history.failures >= MOST_FAILURES:
-            history.refusal = f"{code.co_name} could not be captured"
 
 
 def _readable(guard: str) -> str:

@@ -34,8 +34,8 @@ class CompiledCall:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         outer_handler = set_eval_frame(None)
         module = sys._getframe(1).f_locals["self"]
-        policy, current = self.policy, _capture.current
-        outer_policy, current.policy = current.policy, policy
+        current = _capture.current
+        outer_policy, current.policy = current.policy, self.policy
         why_eager = native.enter(self.ledger)
         try:
             if torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters()):
@@ -46,16 +46,15 @@ class CompiledCall:
             set_eval_frame(_capture.handler)
             result = self._entry(module, args, kwargs)
             set_eval_frame(None)
-            if policy.failed is not None:
-                _capture.handler.note_valid_call_failed(policy.failed)
+            while current.if_valid:
+                current.if_valid.pop()()
             return result
         except Exception as error:
             set_eval_frame(None)
-            inner = error.__dict__.get("_strop_inner_path", "")
-            _paths.name_module(error, _paths.joined(_paths.innermost_path(module, error.__traceback__), inner))
+            current.if_valid.clear()
+            _paths.name_module(error, module)
             raise
         finally:
-            policy.failed = None
             current.policy = outer_policy
             native.leave()
             set_eval_frame(outer_handler)

@@ -1,7 +1,9 @@
 """Dotted module paths: from Dynamo's descriptions, and from tracebacks."""
 
 import re
-from types import TracebackType
+import traceback
+from collections.abc import Mapping
+from typing import Any
 
 from torch import fx, nn
 
@@ -13,6 +15,17 @@ def dotted(source: str) -> str:
     """Turns `L['self']._modules['layers'][0].weight` into `layers.0.weight`."""
     steps = ["".join(groups) for groups in _STEP.findall(source)]
     return ".".join(step for step in steps if step not in _PLUMBING)
+
+
+def resolve(source: str, scope: dict[str, Any]) -> Any:
+    """The object that Dynamo describes as `L['self'].layers.0`."""
+    found = scope["G" if "G[" in source else "L"]
+    for step in ("".join(groups) for groups in _STEP.findall(source)):
+        if isinstance(found, list | tuple):
+            found = found[int(step)]
+        else:
+            found = found[step] if isinstance(found, Mapping) else getattr(found, step)
+    return found
 
 
 def module_sources(node: fx.Node) -> list[tuple[str, type]]:
@@ -30,18 +43,23 @@ def joined(*paths: str) -> str:
     return ".".join(path for path in paths if path)
 
 
-def innermost_path(root: nn.Module, traceback: TracebackType | None) -> str:
-    """The path of the last of `root`'s modules whose method the traceback passes through."""
+def name_node(error: Exception, node: fx.Node) -> None:
+    """Adds to the error's message the path of the module that `node` came from."""
+    error.__dict__["_strop_node_path"] = path_of(node)
+    _add_path(error, path_of(node))
+
+
+def name_module(error: Exception, root: nn.Module) -> None:
+    """Adds the path, from `root`, of the innermost module that the error passed through."""
     paths = {id(module): path for path, module in root.named_modules()}
     path = ""
-    while traceback is not None:
-        path = paths.get(id(traceback.tb_frame.f_locals.get("self")), path)
-        traceback = traceback.tb_next
-    return path
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        path = paths.get(id(frame.f_locals.get("self")), path)
+    _add_path(error, joined(path, error.__dict__.get("_strop_node_path", "")))
 
 
-def name_module(error: Exception, path: str) -> None:
-    """Adds the path to the error's message, in place of one that an inner call has added."""
+def _add_path(error: Exception, path: str) -> None:
+    """It takes the place of one that an inner call has added."""
     if len(error.args) != 1 or not isinstance(error.args[0], str) or isinstance(error, KeyError):
         return
     message = error.args[0].removesuffix(error.__dict__.get("_strop_suffix", ""))

@@ -5,9 +5,10 @@ import operator
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import CodeType, FunctionType
 from typing import Any
+from unittest import mock
 
 import sympy
 import torch
@@ -132,6 +133,7 @@ class FrameHandler:
                     accumulated_recompile_limit=1 << 20,
                 ),
                 shape_config.patch(use_duck_shape=False),
+                unguarded_convolutions(),
                 config.patch(_QUICK_GUARDS if _has_quick_guards(frame) else {}),
             ):
                 return self._convert(frame, entry, state)
@@ -155,15 +157,16 @@ class FrameHandler:
             reason = get_guard_fail_reason_helper(entry.guard_manager, frame.f_locals, None, None)
         except Exception:
             return "a guard failed"
-        return reason.removeprefix("None: ").splitlines()[0].split("  #")[0] if reason else ""
+        return reason.removeprefix("None: ").splitlines()[0].split("  #")[0].strip() if reason else ""
 
 
 def was_captured(outcome: Any) -> bool:
     return outcome.guarded_code is not None
 
 
-def never_capture(outcome: Any) -> bool:
-    return outcome.apply_to_code and not was_captured(outcome)
+def for_this_call(outcome: Any) -> Any:
+    """The same verdict, which Dynamo will not remember."""
+    return replace(outcome, apply_to_code=False)
 
 
 @contextlib.contextmanager
@@ -218,6 +221,7 @@ class Functional:
 
     run: Callable[..., Any]
     is_whole: bool  # The graph has the original's very inputs and results, and `run` adds nothing.
+    mutated: Sequence[int]  # The inputs that `run` writes to afterwards.
 
 
 def functionalise(
@@ -227,18 +231,22 @@ def functionalise(
 ) -> Functional:
     """Traces `graph` down to ATen ops, without gradients, and hands the result to `compiler`."""
     is_whole = False
+    mutated: Sequence[int] = ()
 
     def compile_inference(aten: fx.GraphModule, _inputs: Any) -> Any:
-        nonlocal is_whole
+        nonlocal is_whole, mutated
         facts = TracingContext.get().fw_metadata
+        assert facts is not None
+        same_inputs = len(aten.graph.find_nodes(op="placeholder")) == len(inputs)
+        if facts.mutated_inp_runtime_indices:
+            mutated = facts.mutated_inp_runtime_indices if same_inputs else range(len(inputs))
         is_whole = (
-            facts is not None
-            and facts.num_mutated_inp_runtime_indices == 0
+            same_inputs
+            and not mutated
             and facts.num_outputs_aliased == 0
             and facts.grad_enabled_mutation is None
             and not facts.tokens
-            and len(aten.graph.find_nodes(op="placeholder")) == len(inputs)
-            and len(aten.graph.output_node().all_input_nodes) <= len(facts.output_info)
+            and len(aten.graph.output_node().args[0]) == len(graph.graph.output_node().args[0])
             and all(type(x) in (Tensor, nn.Parameter) for x in inputs if isinstance(x, Tensor))
         )
         run: Any = compiler(aten)
@@ -249,7 +257,7 @@ def functionalise(
         raise NeedsGradientsError
 
     run = aot_module_simplified(graph, inputs, fw_compiler=refuse, inference_compiler=compile_inference)
-    return Functional(run, is_whole)
+    return Functional(run, is_whole, mutated)
 
 
 class NeedsGradientsError(Exception):
@@ -281,6 +289,23 @@ def traced_as(replacements: dict[OpOverload, Callable[..., Any] | None]) -> Iter
                 op.py_kernels.clear()
                 op.py_kernels.update(kernels)
                 op._dispatch_cache.clear()
+
+
+@contextlib.contextmanager
+def unguarded_convolutions() -> Iterator[None]:
+    """Tracing asks which of torch's convolutions would run, only to learn the result's strides.
+
+    The answer depends on thresholds of size, each of which would otherwise cost a capture.
+    """
+    select = torch._C._select_conv_backend  # type: ignore[attr-defined]
+
+    def unguarded(x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        shapes = getattr(getattr(x, "fake_mode", None), "shape_env", None)
+        with shapes.suppress_guards() if shapes else contextlib.nullcontext():
+            return select(x, *args, **kwargs)
+
+    with _patching, mock.patch.object(torch._C, "_select_conv_backend", unguarded):
+        yield
 
 
 # Tensors, real and traced.

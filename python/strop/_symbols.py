@@ -57,9 +57,17 @@ class Symbols:
                 example = _private.example_of(number)
                 self._known[symbol] = self._graph.add_symbol(2 if example is None else example)
 
-    def declare_late(self, symbol: sympy.Basic) -> native.Expr | None:
-        """Takes a symbol that a node binds. Gives nothing if it is bound already."""
-        if symbol in self._known:
+    def knows(self, number: Symbolic) -> bool:
+        return all(symbol in self._known for symbol in _private.expression_of(number).free_symbols)
+
+    def declare_late(self, number: object) -> native.Expr | None:
+        """Takes a size or a number of a result as a symbol, if it is a new one."""
+        if not isinstance(number, Symbolic) or self.knows(number):
+            return None
+        symbol = _private.expression_of(number)
+        if isinstance(number, torch.SymBool):  # Torch writes it as "the symbol is 1".
+            symbol = symbol.args[0] if symbol.is_Equality and symbol.args[1] == 1 else symbol
+        if not symbol.is_Symbol:
             return None
         self._known[symbol] = self._graph.add_late_symbol()
         self._late.add(symbol)
@@ -89,6 +97,11 @@ class Symbols:
         if expression in (sympy.true, sympy.false):
             return native.Expr(int(bool(expression)))
         kind = type(expression).__name__
+        if kind == "Piecewise":
+            result = self._translate(expression.args[-1].expr)
+            for value, condition in expression.args[-2::-1]:
+                result = native.Expr.apply("if", [self._translate(condition), self._translate(value), result])
+            return result
         operands = [self._translate(operand) for operand in expression.args]
         if kind in ("StrictGreaterThan", "GreaterThan"):
             return native.Expr.apply("lt" if kind == "StrictGreaterThan" else "le", operands[::-1])

@@ -13,11 +13,6 @@ from strop._native import native
 from strop._symbols import Symbolic, Symbols, UntranslatableError
 
 _NAMED = torch.dtype | torch.layout | torch.memory_format | torch.device
-_SOURCES = {
-    "size": native.Source.size,
-    "stride": native.Source.stride,
-    "storage_offset": native.Source.offset,
-}
 _LARGEST_CONSTANT = 1 << 16  # Elements. Larger ones are passed with each call.
 
 
@@ -114,20 +109,19 @@ class Translation:
     def _call(self, node: fx.Node) -> Any:
         op = node.target
         example = node.meta.get("val")
-        bindings = node.meta.get("unbacked_bindings") or {}
         if op is operator.getitem:
             return self._argument(node.args[0])[node.args[1]]
-        if isinstance(example, Symbolic) and not bindings:
+        if isinstance(example, Symbolic) and self._symbols.knows(example):
             return self._symbols.expr(example)
         if not isinstance(op, _private.OpOverload):
-            if isinstance(example, int | float) and not bindings:
+            if isinstance(example, int | float):
                 return example
             raise UntranslatableError(f"it calls {getattr(op, '__name__', op)}, which is not an ATen op")
 
         schema = _private.schema_of(op)
         nested = [] if not schema.returns else [example] if len(schema.returns) == 1 else example
         results = [item for each in nested for item in (each if isinstance(each, list | tuple) else [each])]
-        bound = self._bindings(bindings, example, results)
+        bound = self._bindings(results)
         values = iter(
             self.graph.add_node(
                 str(op),
@@ -159,23 +153,18 @@ class Translation:
             arguments[parameter.name] = self._argument(value)
         return arguments
 
-    def _bindings(
-        self, bindings: dict[Any, Any], example: Any, results: list[Any]
-    ) -> list[tuple[native.Expr, int, native.Source, int]]:
-        """Each binding is a path to the symbol: into the results, then perhaps `.size()[dim]`."""
+    def _bindings(self, results: list[Any]) -> list[tuple[native.Expr, int, native.Source, int]]:
+        """Where each symbol that these results are the first to have can be read."""
         bound = []
-        for symbol, path in bindings.items():
-            result, steps = example, list(path)
-            while isinstance(result, list | tuple):
-                result = result[steps.pop(0).idx]
-            source = _SOURCES.get(getattr(steps[0], "name", "")) if steps else native.Source.number
-            if isinstance(result, torch.SymBool):
-                source, steps = native.Source.number, []
-            if source is None or len(steps) > 2:
-                raise UntranslatableError("it derives a size from data in a way that the engine cannot")
-            if (late := self._symbols.declare_late(symbol)) is not None:
-                index = next(i for i, each in enumerate(results) if each is result)
-                bound.append((late, index, source, steps[1].idx if len(steps) == 2 else 0))
+        for index, result in enumerate(results):
+            places = [(result, native.Source.number, 0)]
+            if isinstance(result, Tensor) and result.layout == torch.strided and not result.is_nested:
+                places = [(n, native.Source.size, dim) for dim, n in enumerate(result.shape)]
+                places += [(n, native.Source.stride, dim) for dim, n in enumerate(result.stride())]
+                places.append((result.storage_offset(), native.Source.offset, 0))
+            for number, source, dim in places:
+                if (symbol := self._symbols.declare_late(number)) is not None:
+                    bound.append((symbol, index, source, dim))
         return bound
 
 

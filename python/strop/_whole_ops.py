@@ -114,7 +114,7 @@ def zero_encoder_padding(graph: fx.GraphModule) -> None:
             continue
         scope = _private.captured_scope()
         callers = [scope["L"].get("self")]
-        callers += [eval(source, scope) for source, _ in _paths.module_sources(node)]
+        callers += [_paths.resolve(source, scope) for source, _ in _paths.module_sources(node)]
         encoder = next((m for m in callers[::-1] if isinstance(m, nn.TransformerEncoder)), None)
         if encoder is None or not encoder.use_nested_tensor or callers[-1] is not encoder.layers[-1]:
             continue

@@ -44,12 +44,7 @@ class Error : public std::runtime_error {
 class NodeError : public Error {
  public:
   NodeError(const std::string& path, const std::string& op, const std::string& cause)
-      : Error(str(path.empty() ? "(root)" : path, ": ", op, ": ", cause)), path_(path) {}
-
-  std::string path() const { return path_.what(); }
-
- private:
-  std::runtime_error path_;  // A string whose copy cannot throw.
+      : Error(str(path.empty() ? "(root)" : path, ": ", op, ": ", cause)) {}
 };
 
 template <class... Parts>

@@ -199,17 +199,20 @@ void multiply_all(Matrix a, int64_t rows, int64_t depth, std::span<const Factor>
   const int64_t unit = packs_rows ? kLanes : kTileRows;
   const int64_t units = ceil_div(rows, unit);
   // A thread reads its rows of `a` and its columns of the factors. Of the grids that use every
-  // thread, take the one in which the slowest thread has the least to do.
+  // thread, take the one in which the slowest thread has the least to do. Rows cost more than
+  // columns: a thread that keeps to its own rows from layer to layer finds them in its own cache.
   const int64_t fewest = packs_rows ? ceil_div(units * unit, 2 * packed_rows(depth)) : 1;
   int64_t down = 1;
   int64_t across = 1;
   double best = kInfinity;
   for (int64_t ways = 1; ways <= threads; ++ways) {
     const int64_t tall = std::min(round_up(fewest, ways), units);
+    // With fewer rows than this, a thread waits for the weights that it streams.
+    if (ways > 1 && rows / ways < 48 && threads / ways < groups) break;
     const int64_t wide = std::min(threads / ways, groups);
     const auto height = static_cast<double>(ceil_div(units, tall) * unit);
     const auto width = static_cast<double>(ceil_div(groups, wide) * kGroup);
-    const double cost = static_cast<double>(ceil_div(tall, ways)) * (height * width + 8 * (height + width));
+    const double cost = static_cast<double>(ceil_div(tall, ways)) * (height * width + 128 * height + 8 * width);
     if (cost < best) {
       best = cost;
       down = tall;

@@ -102,19 +102,22 @@ Tensor padded(Planning& p, const Tensor& x, kernels::Window& w) {
   return image;
 }
 
-/// conv(x, filters, packed, method, stride, dilation, padding, groups, epilogues)
+/// conv(x, filters, packed, method, stride, dilation, padding, groups, epilogues): a result whose
+/// height is 1 may leave that dimension out.
 void conv(Planning& p, const Node& node) {
   const Tensor x = p.read(node["x"]);
   const Tensor filters = p.read(node["filters"]).expect(DType::f32, 4);
   const int64_t groups = node["groups"].integer();
   const ConvMethod method = ConvMethod::named(node["method"].text(), filters.sizes, groups);
-  const Tensor out = p.result(node.result(), channels_last());
+  const Dims order = node.result()->rank() == 3 ? Dims{0, 2, 1} : channels_last();
+  const Tensor result = p.result(node.result(), order);
+  const Tensor out = result.rank() == 4 ? result : p.reshaped(result, {result.sizes[0], result.sizes[1], 1, result.sizes[2]});
   kernels::Window w = window_of(p, node, x, out, {filters.sizes[2], filters.sizes[3]});
   const int64_t count = filters.sizes[0];
   require(w.channels == filters.sizes[1] * groups && out.sizes[1] == count, "filters of ",
           filters.sizes, " cannot turn ", x.sizes, " into ", out.sizes);
   if (out.count() == 0) return;
-  const Epilogue epilogue(p, node["epilogues"][0], out, channels_last());
+  const Epilogue epilogue(p, node["epilogues"][0], result, order);
   if (method.name == "gemm") return emit_pointwise(p, x, w, filters, out, epilogue);
 
   const Address packed = p.contiguous(p.read(node["packed"]).expect(DType::f32, Dims{method.packed_floats})).address;

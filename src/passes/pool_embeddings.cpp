@@ -26,8 +26,9 @@ Value* as_bag(Builder& b, const Node& node) {
   const Expr count = product(std::span(rows->sizes()).first(last - 1));
   Value* ids = b.reshape(before_reshapes(from[0].value()), {count, rows->sizes()[last - 1]});
   const Argument::List part{table, ids, {}, {}, "sum", 0, -1};
-  return b.reshape(b.add("bags", {{"parts", Argument::List{Argument(part)}}}, DType::f32, {count, table->sizes()[1]}),
-                   node.result()->sizes());
+  Value* bags = b.add("bags", {{"parts", Argument::List{Argument(part)}}}, DType::f32, {count, table->sizes()[1]});
+  bags->producer->path = gather->path;
+  return b.reshape(bags, node.result()->sizes());
 }
 
 void absorb_remainder(Builder& b, Node& node) {

@@ -93,6 +93,19 @@ py::list run(const std::shared_ptr<Executable>& executable, Ledger& own, const p
   return results;
 }
 
+void require_unshared(const py::tuple& arguments, const std::vector<size_t>& written) {
+  const auto storage_of = [](py::handle object) -> const void* {
+    const at::Tensor* tensor = tensor_in(object.ptr());
+    return tensor != nullptr && tensor->has_storage() ? tensor->storage().unsafeGetStorageImpl() : nullptr;
+  };
+  std::vector<const void*> storages;
+  for (const py::handle argument : arguments) storages.push_back(storage_of(argument));
+  for (const size_t index : written) {
+    require(storages.at(index) == nullptr || std::ranges::count(storages, storages[index]) == 1,
+            "an input that it writes to shares its memory with another");
+  }
+}
+
 std::vector<std::tuple<std::string, std::string, std::string>> foreign_nodes(const Executable& executable) {
   std::vector<std::tuple<std::string, std::string, std::string>> nodes;
   for (const Node* node : executable.program().schedule()) {
@@ -101,24 +114,10 @@ std::vector<std::tuple<std::string, std::string, std::string>> foreign_nodes(con
   return nodes;
 }
 
-void bind_errors(py::module_& module) {
-  static const py::handle kFailure = py::exception<Error>(module, "Failure", PyExc_RuntimeError).release();
-  // The arguments are the message and the module path.
-  py::register_local_exception_translator([](std::exception_ptr thrown) {
-    try {
-      std::rethrow_exception(std::move(thrown));
-    } catch (const NodeError& error) {
-      py::set_error(kFailure, py::make_tuple(error.what(), error.path()));
-    } catch (const Error& error) {
-      py::set_error(kFailure, py::make_tuple(error.what(), ""));
-    }
-  });
-}
-
 }  // namespace
 
 void bind_engine(py::module_& module) {
-  bind_errors(module);
+  py::register_local_exception<Error>(module, "Failure", PyExc_RuntimeError);
 
   py::class_<Executable, std::shared_ptr<Executable>>(module, "Executable")
       .def(py::init([](Graph& graph, bool with_passes) {
@@ -170,6 +169,7 @@ void bind_engine(py::module_& module) {
   });
   module.def("leave", &leave_scope);
   module.def("current_ledger", [] { return scopes.empty() ? nullptr : scopes.back().ledger; });
+  module.def("require_unshared", &require_unshared);
   module.def("pooled_bytes", &Frame::pooled_bytes);
   module.def("unwatch", [](const py::handle& parameter) {
     if (const at::Tensor* tensor = tensor_in(parameter.ptr())) unwatch(*tensor);

@@ -24,7 +24,6 @@ c10::IValue to_ivalue(const Argument& argument, std::span<const Number> symbols)
 }  // namespace
 
 void Invocation::start(const std::shared_ptr<const Executable>& executable) {
-  if (const char* reason = thread_needs_eager()) fail(reason);
   executable_ = executable;
   host_.resize(executable->program().graph().inputs().size());
 }

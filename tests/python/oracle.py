@@ -31,8 +31,8 @@ def tensors_in(result):
     return found
 
 
-def assert_same(actual, expected, tolerance=1e-5):
-    """Floats may differ by `tolerance`, relative to the element or to the largest of its tensor."""
+def assert_same(actual, expected, tolerance=1e-5, least=1e-3):
+    """Floats may differ by `tolerance` of the element, of its tensor's largest, or of `least`."""
     actual, expected = tensors_in(actual), tensors_in(expected)
     assert len(actual) == len(expected)
     for got, want in zip(actual, expected, strict=True):
@@ -40,7 +40,7 @@ def assert_same(actual, expected, tolerance=1e-5):
             assert got == want
         elif want.is_floating_point():
             finite = want[want.isfinite()].abs()
-            scale = max(finite.max().item(), 1e-3) if finite.numel() else 1
+            scale = max(finite.max().item(), least) if finite.numel() else 1
             torch.testing.assert_close(got, want, rtol=tolerance, atol=tolerance * scale, equal_nan=True)
         else:
             torch.testing.assert_close(got, want)

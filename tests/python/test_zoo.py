@@ -12,4 +12,5 @@ def test_matches_eager_with_nothing_left_to_torch(name):
         check_call(model, **zoo.MODELS[name][1](*size), tolerance=1e-4)
     report = strop.explain(model)
     assert report.torch_ops == {}
-    assert len(report.programs) <= 2, report
+    # MobileNet's own Python branches on whether a size is even.
+    assert len(report.programs) <= (3 if name == "mobilenet_v2" else 2), report

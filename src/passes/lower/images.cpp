@@ -42,7 +42,7 @@ Value* convolve(Lowering& l, Value* x, Value* filters, const Geometry& g, const 
   return l.add("conv",
                {{"x", x}, {"filters", filters}, {"packed", packed}, {"method", method.name}, {"stride", g.stride},
                 {"dilation", g.dilation}, {"padding", g.padding}, {"groups", g.groups}, {"epilogues", Argument::List(1)}},
-               DType::f32, sizes);
+               DType::f32, l.sizes());
 }
 
 /// A transposed convolution whose windows just touch is a linear layer that gives each pixel a patch.
@@ -63,12 +63,14 @@ Results convolution(Lowering& l) {
   const int64_t sides = filters->rank() - 2;
   const Shape sizes = as_image(l.sizes(), sides);
   Value* x = l.floats("input");
+  require(x->rank() == sides + 2, "its input has no batch dimension");
   const Geometry geometry{pair_of(l["stride"], sides, 1), pair_of(l["dilation"], sides, 1),
                           pair_of(l["padding"], sides, 0), l["groups"].integer()};
   Value* out = (l.flag("transposed") ? spread_patches : convolve)(
       l, l.reshape(x, as_image(x->sizes(), sides)), l.reshape(filters, as_image(filters->sizes(), sides)), geometry, sizes);
   Value* bias = l.floats("bias");
-  return bias != nullptr ? l.call("add", {out, l.reshape(bias, {sizes[1], 1, 1})}) : out;
+  if (bias == nullptr) return out;
+  return l.call("add", {out, l.reshape(bias, with_size(Shape(out->rank() - 1, 1), 0, sizes[1]))});
 }
 
 Results pool(Lowering& l) {

@@ -1,0 +1,27 @@
+"""Prints how a compiled model compares with its eager twin."""
+
+import statistics
+import time
+from collections.abc import Callable
+
+from torch import Tensor, nn
+
+import strop
+
+
+def seconds(call: Callable[[], Tensor]) -> float:
+    start = time.perf_counter()
+    for _ in range(5):
+        call()
+    return (time.perf_counter() - start) / 5
+
+
+def compare(model: nn.Module, compiled: Callable[[], Tensor], eager: Callable[[], Tensor]) -> None:
+    error = (compiled() - eager()).abs().max().item()
+    rounds = [(seconds(eager), seconds(compiled)) for _ in range(9)]
+    slow, fast = (statistics.median(times) * 1e3 for times in zip(*rounds, strict=True))
+    print(strop.explain(model))
+    print(f"\nLargest error against eager: {error:.1e}")
+    print(f"Eager {slow:.2f} ms, Strop {fast:.2f} ms: {slow / fast:.1f}x as fast")
+    if not error <= 1e-4:
+        raise SystemExit("The error is larger than 1e-4.")

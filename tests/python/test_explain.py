@@ -1,0 +1,49 @@
+import json
+
+import pytest
+import torch
+from torch import nn
+
+import strop
+from nets import Net, image, warmed
+from oracle import Function
+
+
+def test_a_plain_module_has_an_empty_report():
+    report = strop.explain(nn.Linear(2, 2))
+    assert (report.engine_calls, report.eager_calls, report.torch_ops, report.fusions) == (0, 0, {}, {})
+
+
+def test_covers_compiled_children_under_their_paths():
+    parent = nn.Sequential(warmed(), strop.compile(nn.Sequential(Function(torch.lgamma))))
+    parent(image())
+    report = strop.explain(parent)
+    assert report.engine_calls == 5
+    assert report.fallbacks == [("aten.lgamma.default", "1.0", "there is no kernel for this op")]
+    assert report.arena_bytes > 0
+    for expected in ("5 on the engine", "conv_epilogue", "aten.lgamma.default"):
+        assert expected in str(report)
+
+
+def test_names_the_reason_for_a_recompile():
+    model = warmed()
+    model.block.norm.eps = 0.25
+    model(image())
+    assert "self.block.norm.eps == 1e-05" in strop.explain(model).recompiles[0]
+
+
+def test_times_modules_and_ops_and_writes_a_trace(tmp_path):
+    parent = nn.Sequential(nn.Identity(), strop.compile(Net().eval()))
+    report = strop.explain(parent, data=[image(), image()])
+    seconds = report.seconds_by_module
+    assert seconds[""] == pytest.approx(sum(report.seconds_by_op.values()))
+    assert seconds[""] >= seconds["1.block"] >= seconds["1.block.conv"] > 0
+    report.write_trace(tmp_path / "trace.json")
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    assert [event["args"]["module"] for event in events if event["name"] == "linear"] == ["1.head"] * 2
+    assert sum(event["dur"] for event in events) == pytest.approx(seconds[""] * 1e6)
+
+
+def test_a_trace_needs_timed_calls(tmp_path):
+    with pytest.raises(ValueError, match="data="):
+        strop.explain(warmed()).write_trace(tmp_path / "trace.json")

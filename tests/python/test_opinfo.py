@@ -1,0 +1,84 @@
+"""Torch's own sample inputs, for every op that has a rule and for the composites that reach them."""
+
+import itertools
+import warnings
+
+import pytest
+import torch
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+import direct
+from oracle import assert_same
+from strop._native import native
+
+RULES = set(native.native_ops())
+COMPOSITES = """
+    to float long int bool short char byte contiguous reshape flatten chunk narrow movedim matmul einsum square
+    softmax log_softmax isfinite true_divide tile hstack outer __getitem__ __rsub__ __rdiv__ __rpow__
+    linalg.vector_norm take_along_dim repeat_interleave
+    linear conv1d conv2d conv_transpose1d conv_transpose2d batch_norm instance_norm group_norm layer_norm rms_norm
+    max_pool1d max_pool2d avg_pool1d avg_pool2d adaptive_avg_pool1d adaptive_avg_pool2d interpolate pad
+    embedding_bag scaled_dot_product_attention prelu relu6 selu logsigmoid normalize softsign cosine_similarity
+"""
+UNDEFINED = {"empty", "empty_like", "new_empty"}  # Their values are.
+LEFT_TO_TORCH = {("fmod", ""), ("remainder", ""), ("floor_divide", "")}  # For float32.
+MOST_SAMPLES = 40
+OPS = [
+    op
+    for op in op_db
+    if op.name.removeprefix("nn.functional.") in (RULES | set(COMPOSITES.split())) - UNDEFINED
+    and op.variant_test_name not in {"partial_views", "trilinear", "circular"}
+]
+CASES = [
+    pytest.param(op, dtype, id=f"{op.name}-{op.variant_test_name}-{dtype}")
+    for op in OPS
+    for dtype in (torch.float32, torch.int64, torch.uint8, torch.bool)
+    if dtype in op.supported_dtypes("cpu")
+]
+
+
+def as_function(op, sample):
+    leaves, structure = tree_flatten(((sample.input, *sample.args), sample.kwargs))
+
+    def function(*tensors):
+        given = iter(tensors)
+        filled = [next(given) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+        args, kwargs = tree_unflatten(filled, structure)
+        return [leaf for leaf in tree_flatten(op.op(*args, **kwargs))[0] if isinstance(leaf, torch.Tensor)]
+
+    return function, [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+
+
+def samples_of(op, dtype):
+    samples = list(op.sample_inputs("cpu", dtype))
+    limit = MOST_SAMPLES if dtype == torch.float32 else MOST_SAMPLES // 5
+    return itertools.islice(samples, 0, None, len(samples) // limit + 1)
+
+
+@pytest.mark.parametrize(("op", "dtype"), CASES)
+def test_matches_eager(op, dtype):
+    warnings.simplefilter("ignore")
+    compared = native_runs = 0
+    for sample in samples_of(op, dtype):
+        function, inputs = as_function(op, sample)
+        if sample.kwargs.get("dropout_p") or sample.kwargs.get("max_norm"):
+            continue  # Random, or changes its input.
+        if "storage_offset" in sample.kwargs:
+            continue  # Such a graph runs in torch; see test_fallback.py.
+        try:
+            graph = direct.trace(function, inputs)
+        except Exception:
+            continue  # Torch cannot trace it, so Strop never sees it.
+        if direct.mutates(graph):
+            continue  # AOTAutograd keeps such writes outside the graph.
+        try:
+            results, left = direct.run(graph, inputs)
+            assert_same(results, function(*inputs), tolerance=2e-5)
+        except Exception as error:
+            raise AssertionError(f"{sample.summary()}\n{graph.code}\n{error}") from error
+        compared += 1
+        native_runs += not left
+    assert compared > 0
+    if dtype == torch.float32 and (op.name, op.variant_test_name) not in LEFT_TO_TORCH:
+        assert native_runs > 0
