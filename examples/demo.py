@@ -3,14 +3,16 @@
 import copy
 
 import torch
-from compare import compare
 from torch import nn
 
 import strop
+from compare import compare
 
 torch.manual_seed(0)
 layer = nn.TransformerEncoderLayer(256, 8, 1024, activation="gelu", batch_first=True)
-model = nn.Sequential(nn.Embedding(10_000, 256), nn.TransformerEncoder(layer, 4), nn.Linear(256, 10)).eval()
+model = nn.Sequential(
+    nn.Embedding(10_000, 256), nn.TransformerEncoder(layer, 4), nn.Linear(256, 10)
+).eval()
 eager = copy.deepcopy(model)
 tokens = torch.randint(10_000, (1, 32))
 

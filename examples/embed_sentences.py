@@ -1,10 +1,10 @@
 """Embeds sentences with all-MiniLM-L6-v2, which it downloads. Needs `transformers`."""
 
 import torch
-from compare import compare
 from transformers import AutoModel, AutoTokenizer
 
 import strop
+from compare import compare
 
 NAME = "sentence-transformers/all-MiniLM-L6-v2"
 SENTENCES = [

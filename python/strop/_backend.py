@@ -37,8 +37,7 @@ class Backend:
         self._with_passes = with_passes
 
     def __call__(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        _private.guard_empty_hooks()
-        _private.guard_classes(native.class_check)
+        _private.tighten_guards()
         _whole_ops.zero_encoder_padding(graph)
         module = _private.captured_scope()["L"].get("self")
         capture = Capture(

@@ -94,7 +94,11 @@ class Handler(_private.FrameHandler):
         return _private.for_this_call(outcome)
 
     def _capture(
-        self, frame: _private.Frame, capture: Callable[[bool], Any], policy: Policy, history: _History
+        self,
+        frame: _private.Frame,
+        capture: Callable[[bool], Any],
+        policy: Policy,
+        history: _History,
     ) -> Any:
         is_first = not self.captures_of(frame.f_code)
         if is_first:
@@ -115,7 +119,9 @@ class Handler(_private.FrameHandler):
             history.reasons.append(re.split(" ==|[.,] expected", reason)[0])
             latest = history.reasons[-MOST_REPEATS:]
             if len(history.reasons) + 1 >= MOST_CAPTURES or latest == [latest[0]] * MOST_REPEATS:
-                history.refusal = f"{frame.f_code.co_name} was captured too often, last for: {reason}"
+                history.refusal = (
+                    f"{frame.f_code.co_name} was captured too often, last for: {reason}"
+                )
         return outcome
 
 
@@ -142,5 +148,7 @@ def entry_for(module: nn.Module) -> Callable[..., Any]:
     if entry is None:
         template = _private.call_plainly
         code = template.__code__.replace(co_name=f"{type(module).__name__}_{abs(hash(key)):x}")
-        entry = _entries[key] = FunctionType(code, {"__name__": __name__, "__builtins__": __builtins__})
+        entry = _entries[key] = FunctionType(
+            code, {"__name__": __name__, "__builtins__": __builtins__}
+        )
     return entry

@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-
 from strop import _capture, _paths, _private
 from strop._backend import NEEDS_GRADIENTS
 from strop._native import native
 from strop._private import set_eval_frame
+from strop._shortcut import Shortcuts
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -26,7 +26,7 @@ class CompiledCall:
     def __init__(self, module: nn.Module) -> None:
         self.ledger = native.Ledger()
         self.policy = _capture.Policy()
-        self._entry = _capture.entry_for(module)
+        self.shortcuts = Shortcuts(_capture.entry_for(module))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # Copies and pickles of the module are plain.
@@ -43,8 +43,9 @@ class CompiledCall:
             if why_eager is not None:
                 self.ledger.count_eager(why_eager)
                 return _private.call_plainly(module, args, kwargs)
+            run = self.shortcuts.find(module, args, kwargs)
             set_eval_frame(_capture.handler)
-            result = self._entry(module, args, kwargs)
+            result = run(module, args, kwargs)
             set_eval_frame(None)
             while current.if_valid:
                 current.if_valid.pop()()
@@ -83,7 +84,9 @@ def _warm_up(model: nn.Module, calls: list[Any]) -> None:
     for inference, fresh_inputs in ((False, False), (True, False), (True, True)):
         for call in calls:
             with torch.inference_mode(fresh_inputs):
-                copied = _private.map_tensors(Tensor.clone, dict(call) if isinstance(call, Mapping) else call)
+                copied = _private.map_tensors(
+                    Tensor.clone, dict(call) if isinstance(call, Mapping) else call
+                )
             with torch.inference_mode(inference), torch.no_grad():
                 call_with(model, copied)
 

@@ -53,7 +53,9 @@ class Report:
     def write_trace(self, path: str | os.PathLike[str]) -> None:
         """Writes the timed calls as a Chrome trace, for chrome://tracing or Perfetto."""
         if not self.seconds_by_op:
-            raise ValueError("nothing was timed on the engine: use strop.explain(model, data=calls)")
+            raise ValueError(
+                "nothing was timed on the engine: use strop.explain(model, data=calls)"
+            )
         Path(path).write_text(json.dumps({"traceEvents": self._events}))
 
     def __repr__(self) -> str:
@@ -77,7 +79,9 @@ def _size(count: int) -> str:
     return f"{count / 2**20:.1f} MiB" if count >= 2**20 else f"{count / 2**10:.1f} KiB"
 
 
-def _table(title: str, rows: Mapping[str, float], form: str = "{:6}", scale: float = 1) -> list[str]:
+def _table(
+    title: str, rows: Mapping[str, float], form: str = "{:6}", scale: float = 1
+) -> list[str]:
     ranked = sorted(rows.items(), key=lambda row: -row[1])
     lines = [f"{form.format(n * scale)}  {name or '(root)'}" for name, n in ranked[:_MOST_ROWS]]
     if len(ranked) > _MOST_ROWS:

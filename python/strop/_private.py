@@ -1,9 +1,10 @@
 """Every use of torch's private Python API. A new version of torch can break only this file."""
 
 import contextlib
-import operator
-import sys
+import copy
 import threading
+import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from types import CodeType, FunctionType
@@ -17,9 +18,8 @@ from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list, set_eval_fr
 from torch._dynamo import config, convert_frame, trace_rules
 from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.exc import RestartAnalysis
-from torch._dynamo.guards import GuardBuilder, GuardManagerType, get_guard_fail_reason_helper, install_guard
+from torch._dynamo.guards import GuardBuilder, get_guard_fail_reason_helper, install_guard
 from torch._dynamo.hooks import Hooks
-from torch._dynamo.source import LocalSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch._functorch.aot_autograd import aot_module_simplified
@@ -70,41 +70,66 @@ def compiled_by_torch(module: nn.Module) -> nn.Module | None:
 # Dynamo.
 
 
-# Checking every attribute of every module takes longer than a small model's arithmetic. With these
-# settings Dynamo checks only that no dictionary in the module tree has changed. That misses a new
-# `__class__` or `__code__`, which `guard_classes` catches. They are off in torch by default, so they
-# are used only with the versions that Strop's tests of them have passed on.
-_QUICK_GUARDS = {
-    "use_recursive_dict_tags_for_guards": True,
-    "max_saved_pointers_for_recursive_dict_tags_check": 1 << 20,
-}
+class GuardNode:
+    """The guards on one object, and the steps from it to other objects."""
+
+    def __init__(self, manager: Any) -> None:
+        self._manager = manager
+        self.source: str = manager.get_source()
+
+    def checks(self) -> list[str]:
+        return [type(guard).__name__ for guard in self._manager.get_leaf_guards()]
+
+    def checks_order(self) -> bool:
+        return hasattr(self._manager, "get_key_value_managers")
+
+    def children(self) -> Iterator[tuple[str, str, "GuardNode"]]:
+        """The kind of each step, its key, index or name as text, and where it leads."""
+        manager = self._manager
+        for accessor, child in zip(
+            manager.get_accessors(), manager.get_child_managers(), strict=True
+        ):
+            kind, _, detail = accessor.repr().partition("(")
+            yield kind, detail.removesuffix(")"), GuardNode(child)
+        for index, pair in manager.get_key_value_managers().items() if self.checks_order() else ():
+            for kind, child in zip(("key", "value"), pair, strict=True):
+                if child is not None:
+                    yield kind, str(index), GuardNode(child)
 
 
-def _has_quick_guards(frame: Frame) -> bool:
-    is_tested = torch.__version__.startswith("2.16.") and sys.version_info[:2] == (3, 11)
-    return is_tested and isinstance(frame.f_locals.get("self"), nn.Module)
+class CapturedCode:
+    """What Dynamo runs in place of a function, when its guards hold."""
 
-
-def guard_classes(make_check: Callable[[nn.Module, list[FunctionType]], Callable[[Any], bool]]) -> None:
-    """Completes the quick guards of the capture in progress, if it has them."""
-    module = captured_scope()["L"].get("self")
-    if not getattr(config, "use_recursive_dict_tags_for_guards", False) or not isinstance(module, nn.Module):
-        return
-    traced = set(TracingContext.get().traced_code)
-    classes = {base for child in module.modules() for base in type(child).__mro__}
-    members = [getattr(m, "__func__", getattr(m, "fget", m)) for c in classes for m in vars(c).values()
-               if isinstance(m, FunctionType | staticmethod | classmethod | property)]
-    members += [m for child in module.modules() for m in vars(child).values()]
-    check = make_check(module, [m for m in members if isinstance(m, FunctionType) and m.__code__ in traced])
-
-    def add_check(builder: GuardBuilder, guard: Any) -> None:
-        # A second path to the module, so that the quick guards of the first do not skip this one.
-        itself = builder.guard_manager.root.lambda_manager(
-            operator.itemgetter("self"), "L['self']", None, GuardManagerType.GUARD_MANAGER
+    def __init__(self, function: Callable[..., Any], entry: Any) -> None:
+        self._globals, self._code, self._guards = (
+            function.__globals__,
+            entry.code,
+            entry.guard_manager,
         )
-        itself.add_lambda_guard(check, ["a module's class, or a method's code, was replaced"], None)
+        self.fits: Callable[[dict[str, Any]], bool] = self._guards.check
 
-    install_guard(LocalSource("self").make_guard(add_check))
+    @property
+    def guards(self) -> GuardNode:
+        return GuardNode(self._guards.root)
+
+    def pruned(self, sources: set[str]) -> Callable[[dict[str, Any]], bool]:
+        """The global guards, and those on `sources`, each of which comes with its parents."""
+        original = self._guards
+        root = original.root.clone_manager(
+            lambda m: m is original.root or m.get_source() in sources
+        )
+        return lambda names: original is not None and root.check(names)  # The copy needs it alive.
+
+    def weak_function(self) -> Callable[[], Callable[..., Any] | None]:
+        """Gives the code as a function, for as long as Dynamo keeps it."""
+        skip_code(self._code)
+        reference, names = weakref.ref(self._code), self._globals
+        return lambda: None if (code := reference()) is None else FunctionType(code, names)
+
+
+def captures_of(function: Callable[..., Any]) -> list[CapturedCode]:
+    entries = _debug_get_cache_entry_list(function.__code__)
+    return [CapturedCode(function, entry) for entry in entries if entry.code is not None]
 
 
 class FrameHandler:
@@ -134,7 +159,6 @@ class FrameHandler:
                 ),
                 shape_config.patch(use_duck_shape=False),
                 unguarded_convolutions(),
-                config.patch(_QUICK_GUARDS if _has_quick_guards(frame) else {}),
             ):
                 return self._convert(frame, entry, state)
 
@@ -157,7 +181,9 @@ class FrameHandler:
             reason = get_guard_fail_reason_helper(entry.guard_manager, frame.f_locals, None, None)
         except Exception:
             return "a guard failed"
-        return reason.removeprefix("None: ").splitlines()[0].split("  #")[0].strip() if reason else ""
+        return (
+            reason.removeprefix("None: ").splitlines()[0].split("  #")[0].strip() if reason else ""
+        )
 
 
 def was_captured(outcome: Any) -> bool:
@@ -180,12 +206,38 @@ def capture_turn() -> Iterator[bool]:
             convert_frame.compile_lock.release()
 
 
-def guard_empty_hooks() -> None:
-    """Makes the capture in progress notice hooks that are added later, which Dynamo would ignore."""
-    context = TracingContext.try_get()
-    for guard in list(context.guards_context.dynamo_guards) if context else []:
+def tighten_guards() -> None:
+    """Makes the capture in progress notice three changes that Dynamo would not.
+
+    They are a hook that is added, a list inside a tuple that changes, and an OrderedDict's order.
+    """
+    output = InstructionTranslator.current_tx().output
+    for guard in list(output.guards):
         if guard.create_fn is GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT:
             install_guard(guard.originating_source.make_guard(GuardBuilder.SEQUENCE_LENGTH))
+        elif guard.create_fn in (GuardBuilder.CONSTANT_MATCH, GuardBuilder.EQUALS_MATCH):
+            install_guard(guard.originating_source.make_guard(_guard_contents))
+    for source in output.guard_on_key_order:
+        install_guard(source.make_guard(_guard_contents))
+
+
+def _guard_contents(builder: GuardBuilder, guard: Any) -> None:
+    value = builder.get(guard)
+    if isinstance(value, OrderedDict) and len(value) > 1 and all(type(key) is str for key in value):
+        contents: list[Any] = list(value)
+    elif isinstance(value, tuple) and any(isinstance(x, list | set | dict) for x in _nested(value)):
+        contents = copy.deepcopy(list(value))
+    else:
+        return
+    manager = builder.get_guard_manager(guard)
+    manager.add_lambda_guard(
+        lambda now: list(now) == contents, [f"{guard.name} == {contents}"], None
+    )
+
+
+def _nested(items: tuple[Any, ...]) -> Iterator[Any]:
+    for item in items:
+        yield from _nested(item) if isinstance(item, tuple) else [item]
 
 
 def captured_scope() -> dict[str, Any]:
@@ -198,7 +250,11 @@ def graph_break_reason(graph: fx.GraphModule) -> str | None:
     cause = getattr(graph, "compile_subgraph_reason", None)
     if cause is None or not cause.graph_break:
         return None
-    place = f" at {cause.user_stack[-1].filename}:{cause.user_stack[-1].lineno}" if cause.user_stack else ""
+    place = (
+        f" at {cause.user_stack[-1].filename}:{cause.user_stack[-1].lineno}"
+        if cause.user_stack
+        else ""
+    )
     return cause.reason.strip().splitlines()[0] + place
 
 
@@ -256,7 +312,9 @@ def functionalise(
     def refuse(_aten: fx.GraphModule, _inputs: Any) -> Any:
         raise NeedsGradientsError
 
-    run = aot_module_simplified(graph, inputs, fw_compiler=refuse, inference_compiler=compile_inference)
+    run = aot_module_simplified(
+        graph, inputs, fw_compiler=refuse, inference_compiler=compile_inference
+    )
     return Functional(run, is_whole, mutated)
 
 

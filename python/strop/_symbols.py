@@ -100,7 +100,9 @@ class Symbols:
         if kind == "Piecewise":
             result = self._translate(expression.args[-1].expr)
             for value, condition in expression.args[-2::-1]:
-                result = native.Expr.apply("if", [self._translate(condition), self._translate(value), result])
+                result = native.Expr.apply(
+                    "if", [self._translate(condition), self._translate(value), result]
+                )
             return result
         operands = [self._translate(operand) for operand in expression.args]
         if kind in ("StrictGreaterThan", "GreaterThan"):

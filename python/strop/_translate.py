@@ -40,7 +40,9 @@ class Translation:
                 self._values[node] = self._call(node)
             elif node.op == "output":
                 for result in node.args[0]:
-                    if isinstance(result, fx.Node) and isinstance(result.meta.get("val"), torch.SymBool):
+                    if isinstance(result, fx.Node) and isinstance(
+                        result.meta.get("val"), torch.SymBool
+                    ):
                         raise UntranslatableError("it returns a symbolic truth value")
                     self.graph.add_output(self._argument(result))
 
@@ -77,14 +79,20 @@ class Translation:
             return native.Traced.opaque(reason, storage)
         *layout, offset = (self._symbols.expr(number) for number in numbers)
         rank = example.dim()
-        return native.Traced.tensor(_name(example.dtype), layout[:rank], storage, layout[rank:], offset)
+        return native.Traced.tensor(
+            _name(example.dtype), layout[:rank], storage, layout[rank:], offset
+        )
 
     def _constant(self, node: fx.Node, value: Any) -> native.Value:
         if not isinstance(value, Tensor):
             raise UntranslatableError("it calls a nested graph, as torch.cond does")
         traced = self._traced(node.meta.get("val", value))
         with _private.unset_fake_temporarily():
-            plain = _why_opaque(value) is None and value.dtype in (torch.float32, torch.int64, torch.bool)
+            plain = _why_opaque(value) is None and value.dtype in (
+                torch.float32,
+                torch.int64,
+                torch.bool,
+            )
             if plain and value.numel() <= _LARGEST_CONSTANT:
                 elements = value.detach().flatten().clone().untyped_storage()
                 return self.graph.add_constant(traced, bytes(elements.tolist()))
@@ -116,11 +124,15 @@ class Translation:
         if not isinstance(op, _private.OpOverload):
             if isinstance(example, int | float):
                 return example
-            raise UntranslatableError(f"it calls {getattr(op, '__name__', op)}, which is not an ATen op")
+            raise UntranslatableError(
+                f"it calls {getattr(op, '__name__', op)}, which is not an ATen op"
+            )
 
         schema = _private.schema_of(op)
         nested = [] if not schema.returns else [example] if len(schema.returns) == 1 else example
-        results = [item for each in nested for item in (each if isinstance(each, list | tuple) else [each])]
+        results = [
+            item for each in nested for item in (each if isinstance(each, list | tuple) else [each])
+        ]
         bound = self._bindings(results)
         values = iter(
             self.graph.add_node(
@@ -143,7 +155,9 @@ class Translation:
         return regroup(example) if schema.returns else None
 
     def _arguments(self, node: fx.Node, schema: torch.FunctionSchema) -> dict[str, Any]:
-        given = dict(zip((parameter.name for parameter in schema.arguments), node.args, strict=False))
+        given = dict(
+            zip((parameter.name for parameter in schema.arguments), node.args, strict=False)
+        )
         given |= node.kwargs
         arguments = {}
         for parameter in schema.arguments:
@@ -158,7 +172,11 @@ class Translation:
         bound = []
         for index, result in enumerate(results):
             places = [(result, native.Source.number, 0)]
-            if isinstance(result, Tensor) and result.layout == torch.strided and not result.is_nested:
+            if (
+                isinstance(result, Tensor)
+                and result.layout == torch.strided
+                and not result.is_nested
+            ):
                 places = [(n, native.Source.size, dim) for dim, n in enumerate(result.shape)]
                 places += [(n, native.Source.stride, dim) for dim, n in enumerate(result.stride())]
                 places.append((result.storage_offset(), native.Source.offset, 0))

@@ -70,10 +70,16 @@ def _whole_recurrent(
     batch_first: bool,
 ) -> tuple[Tensor, ...]:
     states = [state] if isinstance(state, Tensor) else list(state)
-    needs_gradients = torch.is_grad_enabled() and any(t.requires_grad for t in (x, *states, *parameters))
+    needs_gradients = torch.is_grad_enabled() and any(
+        t.requires_grad for t in (x, *states, *parameters)
+    )
     if (training and dropout > 0) or needs_gradients or torch.is_autocast_enabled(x.device.type):
-        raise NotImplementedError("the engine has no recurrent layer with dropout, gradients or autocast")
-    results = _recurrent(x, states, list(parameters), has_biases, layers, bidirectional, batch_first)
+        raise NotImplementedError(
+            "the engine has no recurrent layer with dropout, gradients or autocast"
+        )
+    results = _recurrent(
+        x, states, list(parameters), has_biases, layers, bidirectional, batch_first
+    )
     return tuple(results[: 1 + len(states)])
 
 
@@ -116,7 +122,11 @@ def zero_encoder_padding(graph: fx.GraphModule) -> None:
         callers = [scope["L"].get("self")]
         callers += [_paths.resolve(source, scope) for source, _ in _paths.module_sources(node)]
         encoder = next((m for m in callers[::-1] if isinstance(m, nn.TransformerEncoder)), None)
-        if encoder is None or not encoder.use_nested_tensor or callers[-1] is not encoder.layers[-1]:
+        if (
+            encoder is None
+            or not encoder.use_nested_tensor
+            or callers[-1] is not encoder.layers[-1]
+        ):
             continue
         users = set(node.users)
         with graph.graph.inserting_after(node):

@@ -122,7 +122,8 @@ Expr Expr::apply(std::string_view name, std::vector<Expr> operands) {
     std::optional<Number> folded;
     for (const Expr& operand : operands) {
       const bool nested = operand.term_ && operand.term_->op == op;
-      for (const Expr& part : nested ? std::span(operand.term_->operands) : std::span(&operand, 1)) {
+      for (const Expr& part :
+           nested ? std::span(operand.term_->operands) : std::span(&operand, 1)) {
         if (part.term_) {
           term.operands.push_back(part);
         } else {
@@ -130,8 +131,10 @@ Expr Expr::apply(std::string_view name, std::vector<Expr> operands) {
         }
       }
     }
-    std::ranges::sort(term.operands, {}, [](const Expr& e) -> const std::string& { return e.term_->text; });
-    const bool neutral = (name == "add" && folded == Number(I{0})) || (name == "mul" && folded == Number(I{1}));
+    std::ranges::sort(term.operands, {},
+                      [](const Expr& e) -> const std::string& { return e.term_->text; });
+    const bool neutral =
+        (name == "add" && folded == Number(I{0})) || (name == "mul" && folded == Number(I{1}));
     if (folded && (!neutral || term.operands.empty())) {
       term.operands.insert(term.operands.begin(), as_integer(*folded));
     }
@@ -154,7 +157,9 @@ Expr Expr::apply(std::string_view name, std::vector<Expr> operands) {
   return std::holds_alternative<I>(value) ? Expr(as_integer(value)) : real(as_real(value));
 }
 
-std::optional<int64_t> Expr::constant() const { return term_ ? std::nullopt : std::optional(value_); }
+std::optional<int64_t> Expr::constant() const {
+  return term_ ? std::nullopt : std::optional(value_);
+}
 
 std::optional<int> Expr::as_symbol() const {
   return term_ && term_->symbol >= 0 ? std::optional(term_->symbol) : std::nullopt;

@@ -51,7 +51,8 @@ Expr Graph::add_late_symbol() {
 }
 
 Value* Graph::add_value(Type type) {
-  return &values_.emplace_back(Value{.id = static_cast<int>(values_.size()), .type = std::move(type)});
+  return &values_.emplace_back(
+      Value{.id = static_cast<int>(values_.size()), .type = std::move(type)});
 }
 
 Value* Graph::add_input(std::string name, Type type, bool is_parameter) {
@@ -105,7 +106,8 @@ void Graph::replace(Value* old, Value* value) {
 }
 
 void Graph::erase(Node& node) {
-  for (const Value* result : node.results) require(result->uses.empty(), node.op, " is still in use");
+  for (const Value* result : node.results)
+    require(result->uses.empty(), node.op, " is still in use");
   for (Value* result : node.results) result->producer = nullptr;
   for (const auto& entry : node.arguments_) unlink(node, entry.second);
   nodes_.erase(node.position_);

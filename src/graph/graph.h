@@ -39,9 +39,9 @@ struct Value {
   int id;
   Type type;
   std::optional<Placement> traced;
-  Node* producer = nullptr;               ///< Null for inputs and constants.
+  Node* producer = nullptr;                ///< Null for inputs and constants.
   std::shared_ptr<const Memory> constant;  ///< Contiguous elements.
-  std::vector<Node*> uses;                ///< One entry for each time it is an argument.
+  std::vector<Node*> uses;                 ///< One entry for each time it is an argument.
 
   const Shape& sizes() const { return type.sizes; }
   DType dtype() const { return type.dtype; }
@@ -68,17 +68,17 @@ struct Binding {
 
 using Arguments = std::vector<std::pair<std::string, Argument>>;
 
-/// An op with a dot in its name, such as "aten.sort.default", is *foreign*: the host runs it. The op
-/// "output" hands its argument to the caller; the outputs are in the order of their nodes.
+/// An op with a dot in its name, such as "aten.sort.default", is *foreign*: the host runs it. The
+/// op "output" hands its argument to the caller; the outputs are in the order of their nodes.
 class Node {
  public:
   std::string op;
   std::string path;  ///< Of the module that made it.
   std::vector<Value*> results;
   std::vector<Binding> bindings;
-  bool has_effects = false;  ///< It may not be dropped, merged or moved.
+  bool has_effects = false;   ///< It may not be dropped, merged or moved.
   bool returns_list = false;  ///< Its results are the items of one list.
-  std::string reason;        ///< Why a foreign op is foreign.
+  std::string reason;         ///< Why a foreign op is foreign.
 
   bool is_foreign() const { return op.find('.') != std::string::npos; }
   Value* result() const { return results.at(0); }

@@ -11,7 +11,8 @@ void print(std::ostream& out, const Argument& argument) {
   if (const auto* expr = argument.get<Expr>()) out << *expr;
   if (const auto* real = argument.get<double>()) out << Expr::real(*real);
   if (const auto* text = argument.get<std::string>()) out << std::quoted(*text);
-  if (const auto* value = argument.get<Value*>()) out << ((*value)->constant ? "#" : "%") << (*value)->id;
+  if (const auto* value = argument.get<Value*>())
+    out << ((*value)->constant ? "#" : "%") << (*value)->id;
   if (const auto* list = argument.get<Argument::List>()) {
     out << '[';
     for (const Argument& item : *list) {
@@ -38,7 +39,8 @@ std::string describe_call(const Node& node) {
   }
   out << ')';
   separator = " -> ";
-  for (const Value* result : node.results) out << std::exchange(separator, ", ") << describe(result->type);
+  for (const Value* result : node.results)
+    out << std::exchange(separator, ", ") << describe(result->type);
   return std::move(out).str();
 }
 
@@ -49,8 +51,8 @@ std::string describe(const Graph& graph) {
       out << input.number << " = input " << input.name << '\n';
       continue;
     }
-    out << '%' << input.value->id << (input.is_parameter ? " = parameter " : " = input ") << input.name
-        << " -> " << describe(input.value->type) << '\n';
+    out << '%' << input.value->id << (input.is_parameter ? " = parameter " : " = input ")
+        << input.name << " -> " << describe(input.value->type) << '\n';
   }
   for (const Node& node : graph.nodes()) {
     for (const Value* result : node.results) {

@@ -7,7 +7,8 @@ namespace {
 
 void verify_type(const Graph& graph, const Value& value) {
   if (value.is_opaque()) return;
-  require(value.sizes().size() <= kMaxRank, "%", value.id, " has more than ", kMaxRank, " dimensions");
+  require(value.sizes().size() <= kMaxRank, "%", value.id, " has more than ", kMaxRank,
+          " dimensions");
   for (const Expr& size : value.sizes()) {
     require(!graph.is_late(size) && size.constant().value_or(0) >= 0, "%", value.id,
             " has the size ", size, ", which cannot be planned");
@@ -40,7 +41,8 @@ void verify(const Graph& graph) {
         });
       }
       for (const Value* result : node.results) {
-        require(result->producer == &node && !(native && result->is_opaque()), "it cannot make %", result->id);
+        require(result->producer == &node && !(native && result->is_opaque()), "it cannot make %",
+                result->id);
         verify_type(graph, *result);
         defined.at(result->id) = result;
       }
@@ -54,7 +56,8 @@ void verify(const Graph& graph) {
     }
   }
   for (const Value* value : defined) {
-    require(value == nullptr || value->uses.size() == uses[value->id], "a list of uses is out of date");
+    require(value == nullptr || value->uses.size() == uses[value->id],
+            "a list of uses is out of date");
   }
 }
 

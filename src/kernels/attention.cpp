@@ -69,8 +69,9 @@ void attend_row(const Attention& p, const Head& head, int64_t query, float* scor
   float* out = head.out + query * p.out.first.row_stride;
   combine_rows({scores, 0, 1}, 1, head.v, p.value_depth, keys, out, 0);
   const V factor = normaliser(p, splat(static_cast<float>(total)));
-  for_vectors(p.value_depth, [&](int64_t i, int64_t n)
-                                 HWY_ATTR { store(hn::Mul(load(out + i, n), factor), out + i, n); });
+  for_vectors(p.value_depth, [&](int64_t i, int64_t n) HWY_ATTR {
+    store(hn::Mul(load(out + i, n), factor), out + i, n);
+  });
 }
 
 /// A panel of queries across the lanes. Everything is transposed, so that keys and values are read
@@ -78,8 +79,14 @@ void attend_row(const Attention& p, const Head& head, int64_t query, float* scor
 class QueryPanel {
  public:
   QueryPanel(const Attention& p, const Head& head, int64_t query, int64_t width, float* scratch)
-      : p_(p), head_(head), query_(query), width_(width), count_(std::min(width, p.queries - query)),
-        queries_(scratch), scores_(queries_ + p.depth * width), mask_(scores_ + kKeyBlock * width),
+      : p_(p),
+        head_(head),
+        query_(query),
+        width_(width),
+        count_(std::min(width, p.queries - query)),
+        queries_(scratch),
+        scores_(queries_ + p.depth * width),
+        mask_(scores_ + kKeyBlock * width),
         sums_(mask_ + kKeyBlock * width) {}
 
   static int64_t floats(int64_t depth, int64_t value_depth) {
@@ -146,7 +153,8 @@ class QueryPanel {
     } else if (mask.row_stride == 0) {
       find_peak([=](int64_t r) HWY_ATTR { return splat(*mask.at(0, key + r)); });
     } else {
-      find_peak([packed = mask_ + lane, width](int64_t r) HWY_ATTR { return load(packed + r * width); });
+      find_peak([packed = mask_ + lane, width](int64_t r)
+                    HWY_ATTR { return load(packed + r * width); });
     }
 
     const V shift = shift_for(peak);
@@ -188,7 +196,8 @@ class QueryPanel {
 };
 
 int64_t scratch_bytes(int64_t depth, int64_t value_depth, int64_t keys) {
-  return std::max(QueryPanel::floats(depth, value_depth), keys) * static_cast<int64_t>(sizeof(float));
+  return std::max(QueryPanel::floats(depth, value_depth), keys) *
+         static_cast<int64_t>(sizeof(float));
 }
 
 void attend_all(const Attention& p, const Team& team) {

@@ -14,7 +14,8 @@ struct Heads {
   int64_t head_stride;
 
   Matrix of(int64_t item, int64_t head) const {
-    return {first.data + item * batch_stride + head * head_stride, first.row_stride, first.col_stride};
+    return {first.data + item * batch_stride + head * head_stride, first.row_stride,
+            first.col_stride};
   }
 };
 

@@ -19,13 +19,16 @@ class Pipeline {
  public:
   void push(const Bags& bags, const float* row, float weight, float* out, bool opens) {
     if (tail_ - head_ == kDepth) retire();
-    for (int64_t i = 0; i < std::min<int64_t>(bags.width, 128); i += 16) __builtin_prefetch(row + i);
+    for (int64_t i = 0; i < std::min<int64_t>(bags.width, 128); i += 16)
+      __builtin_prefetch(row + i);
     __builtin_prefetch(row + bags.width - 1);
     queue_[tail_++ % kDepth] = {&bags, row, out, weight, 1, opens};
   }
 
   /// Divides the bag by `count` once the row pushed last has been added.
-  void divide_last(int64_t count) { queue_[(tail_ - 1) % kDepth].divisor = static_cast<float>(count); }
+  void divide_last(int64_t count) {
+    queue_[(tail_ - 1) % kDepth].divisor = static_cast<float>(count);
+  }
 
   void drain() {
     while (head_ < tail_) retire();
@@ -46,16 +49,17 @@ class Pipeline {
   HWY_INLINE void retire() {
     const Lookup lookup = queue_[head_++ % kDepth];
     const bool is_max = lookup.bags->pooling == Pooling::max;
-    for_vectors(lookup.bags->width, [&](int64_t i, int64_t n) __attribute__((always_inline)) HWY_ATTR {
-      V value = hn::Mul(load(lookup.row + i, n), splat(lookup.weight));
-      if (!lookup.opens) {
-        const V so_far = load(lookup.out + i, n);
-        // As in torch, a NaN stays only if it comes first.
-        value = is_max ? at_least(so_far, value) : hn::Add(so_far, value);
-      }
-      if (lookup.divisor != 1) value = hn::Div(value, splat(lookup.divisor));
-      store(value, lookup.out + i, n);
-    });
+    for_vectors(lookup.bags->width,
+                [&](int64_t i, int64_t n) __attribute__((always_inline)) HWY_ATTR {
+                  V value = hn::Mul(load(lookup.row + i, n), splat(lookup.weight));
+                  if (!lookup.opens) {
+                    const V so_far = load(lookup.out + i, n);
+                    // As in torch, a NaN stays only if it comes first.
+                    value = is_max ? at_least(so_far, value) : hn::Add(so_far, value);
+                  }
+                  if (lookup.divisor != 1) value = hn::Div(value, splat(lookup.divisor));
+                  store(value, lookup.out + i, n);
+                });
   }
 
   Lookup queue_[kDepth];
@@ -67,8 +71,8 @@ std::pair<int64_t, int64_t> span_of(const Bags& bags, int64_t bag) {
   if (bags.offsets == nullptr) return {bag * bags.id_stride, bag * bags.id_stride + bags.id_count};
   const int64_t begin = bags.offsets[bag];
   const int64_t end = bag + 1 < bags.offset_count ? bags.offsets[bag + 1] : bags.id_count;
-  require(begin >= 0 && begin <= end && end <= bags.id_count && (bag > 0 || begin == 0), "bag ", bag,
-          " runs from ", begin, " to ", end, " of ", bags.id_count,
+  require(begin >= 0 && begin <= end && end <= bags.id_count && (bag > 0 || begin == 0), "bag ",
+          bag, " runs from ", begin, " to ", end, " of ", bags.id_count,
           " ids; offsets must start at 0 and never decrease or overrun");
   return {begin, end};
 }

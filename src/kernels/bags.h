@@ -20,8 +20,8 @@ struct Bags {
   int64_t modulus;  ///< If positive, an id stands for its floor remainder by this.
   int64_t skipped;  ///< The padding id, which is left out of its bag; or -1.
 
-  /// With offsets, bag i holds ids [offsets[i], offsets[i + 1]), and a bag past the last offset ends
-  /// at `id_count`. Without, it holds `id_count` ids from `i * id_stride`.
+  /// With offsets, bag i holds ids [offsets[i], offsets[i + 1]), and a bag past the last offset
+  /// ends at `id_count`. Without, it holds `id_count` ids from `i * id_stride`.
   const int64_t* offsets;
   int64_t offset_count;
   int64_t id_count;

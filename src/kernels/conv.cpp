@@ -64,11 +64,13 @@ void convolve(const Convolution& conv, const float* in, const float* packed, flo
   const int64_t filters = conv.filters / conv.groups;
   const int64_t depth = conv.run_length * std::ssize(conv.runs);
   if (pixels == 0 || filters == 0) return;
-  const int64_t threads = team.worth(static_cast<double>(pixels * conv.filters) * static_cast<double>(depth) / kLanes);
+  const int64_t threads =
+      team.worth(static_cast<double>(pixels * conv.filters) * static_cast<double>(depth) / kLanes);
   // A task is a block of pixels, whose patch of the image stays in cache while the panels pass.
   // Where the filters outweigh the image, the threads share the filters out instead.
   const int64_t tiles = ceil_div(pixels, kTileRows);
-  const bool by_filter = filters * depth > pixels * conv.window.channels && filters >= 2 * kPanelWidth;
+  const bool by_filter =
+      filters * depth > pixels * conv.window.channels && filters >= 2 * kPanelWidth;
   const int64_t across = by_filter && threads > 1 ? std::min(threads, filters / kPanelWidth) : 1;
   const int64_t down = std::min(round_up(ceil_div(pixels, 256), ceil_div(threads, across)), tiles);
   const auto task = [&](int64_t index, const Team&) HWY_ATTR {
@@ -76,7 +78,9 @@ void convolve(const Convolution& conv, const float* in, const float* packed, flo
     const int64_t j = index / conv.groups / down;
     const int64_t row = tiles * i / down * kTileRows;
     // A panel belongs to the task in whose share it starts; shift the shares by half a panel.
-    const auto edge = [&](int64_t at) { return at == across ? filters : filters * at / across - kPanelWidth / 2; };
+    const auto edge = [&](int64_t at) {
+      return at == across ? filters : filters * at / across - kPanelWidth / 2;
+    };
     const Rectangle area{row, std::min(tiles * (i + 1) / down * kTileRows, pixels) - row, edge(j),
                          edge(j + 1) - edge(j)};
     convolve_area(conv, index % conv.groups, area, in, packed, out, finished);
@@ -107,7 +111,8 @@ Convolution::Convolution(const Window& window, int64_t filters, int64_t groups)
   run_length = whole_lines ? window.x.size * window.channels : window.channels / groups;
   for (int64_t y = 0; y < window.y.size; ++y) {
     for (int64_t x = 0; x < (whole_lines ? 1 : window.x.size); ++x) {
-      runs.push_back((y * window.y.dilation * window.x.in + x * window.x.dilation) * window.channels);
+      runs.push_back((y * window.y.dilation * window.x.in + x * window.x.dilation) *
+                     window.channels);
     }
   }
 }

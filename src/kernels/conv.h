@@ -22,7 +22,8 @@ class Convolution {
   Convolution(const Window& window, int64_t filters, int64_t groups);
 
   /// `packed` holds one packed matrix for each group: (y tap, x tap, channel) x filter.
-  void run(const float* in, const float* packed, float* out, Finished finished, const Team& team) const;
+  void run(const float* in, const float* packed, float* out, Finished finished,
+           const Team& team) const;
 
   Window window;
   int64_t filters;

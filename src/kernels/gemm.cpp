@@ -54,9 +54,13 @@ void stream_weights(const Part& part, const float* packed) {
   for (int64_t col = first_col, end = first_col + cols; col < end; col += kGroup) {
     const int64_t count = std::min(kGroup, end - col);
     // While this group is multiplied, the next one arrives from memory.
-    const auto* ahead = reinterpret_cast<const char*>(weights.at(col + count < end ? col + count : col, 0));
+    const auto* ahead =
+        reinterpret_cast<const char*>(weights.at(col + count < end ? col + count : col, 0));
     int64_t fetched = 0;
     for_panels(tiled, [&](int64_t at, int64_t width) HWY_ATTR {
+      // The results go to a cache line in each row, which can be fetched while they are computed.
+      for (int64_t r = at; r < std::min(at + width, tiled); ++r)
+        __builtin_prefetch(part.out(row + r, col), 1, 2);
       for (int64_t c = 0; c < count; c += kTileRows) {
         tile.aim(weights.from(col + c, 0), count - c);
         tile.ahead = ahead + fetched;
@@ -96,7 +100,8 @@ void stream_activations(const Part& part, float* packed) {
       pack_panels(part.factor.b.from(k, col), tile.depth, cols, packed);
       // Each tile fetches one row of the next block.
       int64_t next = k + tile.depth;
-      const int64_t next_end = part.factor.b.col_stride == 1 ? std::min(next + deepest, part.depth) : 0;
+      const int64_t next_end =
+          part.factor.b.col_stride == 1 ? std::min(next + deepest, part.depth) : 0;
       for (int64_t r = 0; r < rows; r += kTileRows) {
         tile.aim(part.a.from(first_row + r, k), rows - r);
         for_panels(cols, [&](int64_t at, int64_t width) HWY_ATTR {
@@ -120,30 +125,35 @@ enum class Method : uint8_t { dots, combine, weights, activations };
 Method choose(Matrix a, int64_t rows, int64_t depth, const Factor& factor) {
   const bool output_rows = factor.b.row_stride == 1;
   if (depth == 0) return Method::combine;
-  if (output_rows && a.col_stride == 1 && (factor.cols <= 4 || rows <= std::max<int64_t>(kLanes / 2, 1))) {
+  if (output_rows && a.col_stride == 1 &&
+      (factor.cols <= 4 || rows <= std::max<int64_t>(kLanes / 2, 1))) {
     return Method::dots;
   }
   if (factor.b.col_stride == 1) return rows <= 3 ? Method::combine : Method::activations;
   // Streaming the weights transposes the activations and the result; the classic order transposes
   // the weights. Take the one that moves less.
-  const bool few_rows = rows * (depth + factor.cols) <= 2 * depth * factor.cols || rows <= kPanelWidth;
+  const bool few_rows =
+      rows * (depth + factor.cols) <= 2 * depth * factor.cols || rows <= kPanelWidth;
   return output_rows && few_rows && depth <= kMaxWholeDepth ? Method::weights : Method::activations;
 }
 
 int64_t packed_rows(int64_t depth) {
-  return std::max<int64_t>(kPackedFloats / std::max<int64_t>(depth, 1) / kPanelWidth, 1) * kPanelWidth;
+  return std::max<int64_t>(kPackedFloats / std::max<int64_t>(depth, 1) / kPanelWidth, 1) *
+         kPanelWidth;
 }
 
 int64_t scratch_bytes(int64_t rows, int64_t depth, int64_t cols) {
-  const int64_t for_weights =
-      depth <= kMaxWholeDepth ? round_up(std::min(rows, 2 * packed_rows(depth)), kLanes) * depth : 0;
+  const int64_t for_weights = depth <= kMaxWholeDepth
+                                  ? round_up(std::min(rows, 2 * packed_rows(depth)), kLanes) * depth
+                                  : 0;
   const int64_t for_activations = std::min(kPackedFloats, round_up(cols, kGroup) * depth);
   return std::max(for_weights, for_activations) * static_cast<int64_t>(sizeof(float));
 }
 
 /// Computes `area`, whose columns count groups across all the factors.
 void multiply_area(Matrix a, int64_t all_rows, int64_t depth, std::span<const Factor> factors,
-                   Rectangle area, FunctionRef<void(size_t, const Rectangle&)> finished, float* scratch) {
+                   Rectangle area, FunctionRef<void(size_t, const Rectangle&)> finished,
+                   float* scratch) {
   bool packed = false;
   int64_t group = 0;
   for (size_t f = 0; f < factors.size(); ++f) {
@@ -212,7 +222,8 @@ void multiply_all(Matrix a, int64_t rows, int64_t depth, std::span<const Factor>
     const int64_t wide = std::min(threads / ways, groups);
     const auto height = static_cast<double>(ceil_div(units, tall) * unit);
     const auto width = static_cast<double>(ceil_div(groups, wide) * kGroup);
-    const double cost = static_cast<double>(ceil_div(tall, ways)) * (height * width + 128 * height + 8 * width);
+    const double cost =
+        static_cast<double>(ceil_div(tall, ways)) * (height * width + 128 * height + 8 * width);
     if (cost < best) {
       best = cost;
       down = tall;

@@ -37,8 +37,8 @@ class Assembler {
     const DType lane = lane_of(type);
     Map::Instruction apply{Kind::apply, lane, lane, static_cast<uint8_t>(function->index), 0, {}};
     for (size_t i = 0; i < apply.sources.size(); ++i) {
-      apply.sources[i] = i < call.arguments.size() ? convert(fetch(call.arguments[i]), lane)
-                                                   : apply.sources[0];
+      apply.sources[i] =
+          i < call.arguments.size() ? convert(fetch(call.arguments[i]), lane) : apply.sources[0];
     }
     uint8_t result = function->name == "cast" ? apply.sources[0] : emit(apply);
     // A trip through a narrow integer type wraps the value as that type does.
@@ -56,8 +56,13 @@ class Assembler {
     const int registers = assign_registers();
     const bool wide = std::ranges::any_of(code_, [](auto& i) { return i.to == DType::i64; });
     // An odd number of cache lines keeps the registers out of each other's cache sets.
-    const int64_t lines = (std::min<int64_t>(kRegisterFileBytes / registers / kAlignment, 128) - 1) | 1;
-    return {code_, {inputs.begin(), inputs.end()}, types_.back(), registers, lines * kAlignment,
+    const int64_t lines =
+        (std::min<int64_t>(kRegisterFileBytes / registers / kAlignment, 128) - 1) | 1;
+    return {code_,
+            {inputs.begin(), inputs.end()},
+            types_.back(),
+            registers,
+            lines * kAlignment,
             (lines - 1) * kAlignment / (wide ? 8 : 4)};
   }
 

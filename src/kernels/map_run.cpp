@@ -167,8 +167,9 @@ void convert_lane(int64_t rows, int64_t cols, Block from, Block to, DType other,
 void convert(int64_t rows, int64_t cols, Block from, DType from_type, Block to, DType to_type) {
   const bool to_lane = to_type == DType::f32 || to_type == DType::i64;
   const DType lane = to_lane ? to_type : from_type;
-  (lane == DType::f32 ? convert_lane<float> : convert_lane<int64_t>)(
-      rows, cols, from, to, to_lane ? from_type : to_type, to_lane);
+  (lane == DType::f32 ? convert_lane<float> : convert_lane<int64_t>)(rows, cols, from, to,
+                                                                     to_lane ? from_type : to_type,
+                                                                     to_lane);
 }
 
 Block advance(Block block, DType type, int64_t row, int64_t col) {
@@ -195,26 +196,29 @@ void run_block(const Map::Code& code, int64_t row, int64_t col, int64_t rows, in
       if (direct) result = {output.data, output.row_stride};
       const Entry& entry = kEntries[step.index];
       const Sweep sweep = step.to == DType::f32 ? entry.reals : entry.integers;
-      const bool flat = a.stride == cols && b.stride == cols && c.stride == cols && result.stride == cols;
+      const bool flat =
+          a.stride == cols && b.stride == cols && c.stride == cols && result.stride == cols;
       sweep(flat ? 1 : rows, flat ? rows * cols : cols, a, b, c, result);
       if (direct) return;
       continue;
     }
-    const Block source = step.kind == Kind::load
-                             ? advance(inputs[step.index], step.from, row, col)
-                             : Block{values[step.sources[0]].data, values[step.sources[0]].stride, 1};
+    const Block source = step.kind == Kind::load ? advance(inputs[step.index], step.from, row, col)
+                                                 : Block{values[step.sources[0]].data,
+                                                         values[step.sources[0]].stride, 1};
     if (step.from == step.to && (source.col_stride == 1 || cols == 1)) {
       result = {source.data, source.row_stride};
       continue;
     }
     if (source.row_stride == 0) result.stride = 0;
-    convert(result.stride == 0 ? 1 : rows, cols, source, step.from, {result.data, cols, 1}, step.to);
+    convert(result.stride == 0 ? 1 : rows, cols, source, step.from, {result.data, cols, 1},
+            step.to);
   }
   convert(rows, cols, {values[last.target].data, values[last.target].stride, 1}, last.to, output,
           code.output);
 }
 
-void run_blocks(const Map::Code& code, int64_t rows, int64_t cols, const Block* inputs, Block output) {
+void run_blocks(const Map::Code& code, int64_t rows, int64_t cols, const Block* inputs,
+                Block output) {
   alignas(kAlignment) std::byte file[kRegisterFileBytes];
   int64_t width = std::min(cols, code.capacity);
   // A transposed input is best read in squares.

@@ -19,7 +19,8 @@ class Modulus {
       rest = magnitude % divisor_;
     } else {
       // Below 2^63, the estimated quotient is short by at most one.
-      rest = magnitude - static_cast<uint64_t>((__uint128_t{magnitude} * reciprocal_) >> 64U) * divisor_;
+      rest = magnitude -
+             static_cast<uint64_t>((__uint128_t{magnitude} * reciprocal_) >> 64U) * divisor_;
       if (rest >= divisor_) rest -= divisor_;
     }
     return static_cast<int64_t>(value < 0 ? divisor_ - 1 - rest : rest);

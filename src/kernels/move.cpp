@@ -21,7 +21,8 @@ struct [[gnu::may_alias]] Bits {
 };
 
 template <class T>
-HWY_INLINE void copy_row(const T* from, int64_t from_stride, int64_t cols, T* to, int64_t to_stride) {
+HWY_INLINE void copy_row(const T* from, int64_t from_stride, int64_t cols, T* to,
+                         int64_t to_stride) {
   if (from_stride != 1 || to_stride != 1) {
     for (int64_t c = 0; c < cols; ++c) to[c * to_stride] = from[c * from_stride];
   } else if (sizeof(T) == sizeof(float) && cols <= 256) {
@@ -57,7 +58,8 @@ void copy_as(int64_t rows, int64_t cols, Block from, Block to) {
 
 HWY_INLINE int64_t displacement(const Lookup& lookup, int64_t row, int64_t col, bool wrap) {
   const Block& block = lookup.positions;
-  const int64_t given = static_cast<const int64_t*>(block.data)[row * block.row_stride + col * block.col_stride];
+  const int64_t given =
+      static_cast<const int64_t*>(block.data)[row * block.row_stride + col * block.col_stride];
   const int64_t position = wrap && given < 0 ? given + lookup.limit : given;
   if (HWY_UNLIKELY(static_cast<uint64_t>(position) >= static_cast<uint64_t>(lookup.limit))) {
     fail("index ", int64_t{given}, " is out of range for a dimension of size ", lookup.limit);
@@ -102,13 +104,15 @@ void gather_as(int64_t rows, int64_t cols, Block from, std::span<const Lookup> l
 }
 
 void copy_any(int64_t size, int64_t rows, int64_t cols, Block from, Block to) {
-  constexpr std::array kBySize{copy_as<Bits<1>>, copy_as<Bits<2>>, copy_as<Bits<4>>, copy_as<Bits<8>>};
+  constexpr std::array kBySize{copy_as<Bits<1>>, copy_as<Bits<2>>, copy_as<Bits<4>>,
+                               copy_as<Bits<8>>};
   kBySize[__builtin_ctzll(size)](rows, cols, from, to);
 }
 
-void gather_any(int64_t size, int64_t rows, int64_t cols, Block from, std::span<const Lookup> lookups,
-                bool wrap, Block to) {
-  constexpr std::array kBySize{gather_as<Bits<1>>, gather_as<Bits<2>>, gather_as<Bits<4>>, gather_as<Bits<8>>};
+void gather_any(int64_t size, int64_t rows, int64_t cols, Block from,
+                std::span<const Lookup> lookups, bool wrap, Block to) {
+  constexpr std::array kBySize{gather_as<Bits<1>>, gather_as<Bits<2>>, gather_as<Bits<4>>,
+                               gather_as<Bits<8>>};
   kBySize[__builtin_ctzll(size)](rows, cols, from, lookups, wrap, to);
 }
 

@@ -87,12 +87,14 @@ void normalise(const Norm& norm, const Team& team) {
              });
 }
 
-void softmax(Softmax kind, const float* x, int64_t rows, int64_t cols, float* out, const Team& team) {
-  team.split(rows, 80 + 2 * static_cast<double>(cols), [&](int64_t begin, int64_t end, const Team&) {
-    for (int64_t row = begin; row < end; ++row) {
-      HWY_DYNAMIC_DISPATCH(softmax_row)(kind, x + row * cols, cols, out + row * cols);
-    }
-  });
+void softmax(Softmax kind, const float* x, int64_t rows, int64_t cols, float* out,
+             const Team& team) {
+  team.split(rows, 80 + 2 * static_cast<double>(cols),
+             [&](int64_t begin, int64_t end, const Team&) {
+               for (int64_t row = begin; row < end; ++row) {
+                 HWY_DYNAMIC_DISPATCH(softmax_row)(kind, x + row * cols, cols, out + row * cols);
+               }
+             });
 }
 
 }  // namespace strop::kernels

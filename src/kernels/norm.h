@@ -28,6 +28,7 @@ enum class Softmax : uint8_t {
   safe,  ///< A row of minus infinities gives zeros, not NaN.
 };
 
-void softmax(Softmax kind, const float* x, int64_t rows, int64_t cols, float* out, const Team& team);
+void softmax(Softmax kind, const float* x, int64_t rows, int64_t cols, float* out,
+             const Team& team);
 
 }  // namespace strop::kernels

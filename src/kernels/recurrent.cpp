@@ -53,14 +53,17 @@ void recur(const Recurrence& layer, const Team& team) {
   for (int64_t count = 0; count < layer.steps; ++count) {
     const int64_t step = layer.reverse ? layer.steps - 1 - count : count;
     float* after = layer.out + step * layer.batch * layer.width;
-    gemm({before, layer.width, 1}, layer.batch, layer.width, {&factor, 1},
-         [](size_t, const Rectangle&) {}, team);
-    team.split(layer.batch, 8 * static_cast<double>(layer.width), [&](int64_t begin, int64_t end, const Team&) {
-      for (int64_t item = begin; item < end; ++item) {
-        HWY_DYNAMIC_DISPATCH(update_item)(layer, item, layer.driven + (step * layer.batch + item) * gates,
-                                          before + item * layer.width, after + item * layer.width);
-      }
-    });
+    gemm(
+        {before, layer.width, 1}, layer.batch, layer.width, {&factor, 1},
+        [](size_t, const Rectangle&) {}, team);
+    team.split(layer.batch, 8 * static_cast<double>(layer.width),
+               [&](int64_t begin, int64_t end, const Team&) {
+                 for (int64_t item = begin; item < end; ++item) {
+                   HWY_DYNAMIC_DISPATCH(update_item)(
+                       layer, item, layer.driven + (step * layer.batch + item) * gates,
+                       before + item * layer.width, after + item * layer.width);
+                 }
+               });
     before = after;
   }
 }

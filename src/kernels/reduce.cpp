@@ -46,7 +46,8 @@ V sum_columns(const float* x, int64_t length, int64_t stride, int64_t n) {  // N
 
 void reduce_floats(Reduction kind, Axis axis, const float* x, float* out, const Team& team) {
   const int64_t vectors = ceil_div(axis.inner, kLanes);
-  const double cycles = 20 + static_cast<double>(axis.inner == 1 ? axis.length / 4 : 2 * axis.length);
+  const double cycles =
+      20 + static_cast<double>(axis.inner == 1 ? axis.length / 4 : 2 * axis.length);
   team.split(axis.outer * vectors, cycles, [&](int64_t begin, int64_t end, const Team&) HWY_ATTR {
     for (int64_t item = begin; item < end; ++item) {
       if (axis.inner == 1) {
@@ -138,7 +139,8 @@ void reduce(Reduction kind, Axis axis, const int64_t* x, int64_t* out, const Tea
       return;
     }
     uint64_t total = 0;
-    for (int64_t i = 0; i < axis.length; ++i) total += static_cast<uint64_t>(x[start + i * axis.inner]);
+    for (int64_t i = 0; i < axis.length; ++i)
+      total += static_cast<uint64_t>(x[start + i * axis.inner]);
     out[line] = static_cast<int64_t>(total);
   });
 }

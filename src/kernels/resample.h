@@ -8,7 +8,8 @@
 
 namespace strop::kernels {
 
-/// Each result is a weighted sum of some elements along an axis: interpolation, or adaptive pooling.
+/// Each result is a weighted sum of some elements along an axis: interpolation, or adaptive
+/// pooling.
 struct Resampling {
   struct Tap {
     int64_t position;

@@ -61,7 +61,8 @@ HWY_INLINE void store(V v, float* to, int64_t n) {
 #endif
 }
 
-/// Calls `body(i, n)` for each vector of [0, count). For all but the last, n is the constant kLanes.
+/// Calls `body(i, n)` for each vector of [0, count). For all but the last, n is the constant
+/// kLanes.
 template <class Body>
 HWY_INLINE void for_vectors(int64_t count, const Body& body) {
   int64_t i = 0;
@@ -98,7 +99,8 @@ HWY_INLINE void transpose_square(const float* from, int64_t from_stride, int64_t
                                  float* to, int64_t to_stride, bool pad) {
   V v[kLanes];
 #pragma GCC unroll 16
-  for (int64_t r = 0; r < kLanes; ++r) v[r] = r < rows ? load(from + r * from_stride, cols) : zero();
+  for (int64_t r = 0; r < kLanes; ++r)
+    v[r] = r < rows ? load(from + r * from_stride, cols) : zero();
 #if HWY_TARGET != HWY_SCALAR
   // Each round moves the lowest bit of the lane index to the top of the vector index.
 #pragma GCC unroll 4

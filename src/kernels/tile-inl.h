@@ -17,8 +17,9 @@ namespace strop::kernels::HWY_NAMESPACE {
 
 // A tile multiplies rows that are read where they lie, one broadcast float at a time, by a packed
 // *panel* up to three vectors wide. With 16 registers, 4 x 3 sums, 3 panel vectors and a broadcast
-// fill them all; with 32, 8 x 3 fit. Two FMA units with a latency of 4 need 8 independent sums. More
-// than 8 rows would overflow a set of the first-level cache when their stride is a power of two.
+// fill them all; with 32, 8 x 3 fit. Two FMA units with a latency of 4 need 8 independent sums.
+// More than 8 rows would overflow a set of the first-level cache when their stride is a power of
+// two.
 inline constexpr int64_t kTileRows = kLanes == 16 || (HWY_ARCH_ARM_A64 && kLanes > 1) ? 8 : 4;
 inline constexpr int64_t kPanelVectors = 3;
 inline constexpr int64_t kPanelWidth = kPanelVectors * kLanes;
@@ -60,7 +61,8 @@ inline HWY_NOINLINE HWY_MAYBE_UNUSED void pack_panel(Matrix source, int64_t dept
 
 HWY_INLINE void pack_panels(Matrix source, int64_t depth, int64_t cols, float* packed) {
   for_panels(cols, [&](int64_t col, int64_t width) HWY_ATTR {
-    pack_panel(source.from(0, col), depth, std::min(width, cols - col), width, packed + col * depth);
+    pack_panel(source.from(0, col), depth, std::min(width, cols - col), width,
+               packed + col * depth);
   });
 }
 
@@ -85,7 +87,8 @@ struct Tile {
 };
 
 template <int64_t kVectors>
-HWY_NOINLINE void multiply_vectors(const Tile& tile, const float* panel, float* out, int64_t stride) {
+HWY_NOINLINE void multiply_vectors(const Tile& tile, const float* panel, float* out,
+                                   int64_t stride) {
   V sums[kTileRows][kVectors];
   const float* rows[kTileRows];
 #pragma GCC unroll 8
@@ -108,7 +111,8 @@ HWY_NOINLINE void multiply_vectors(const Tile& tile, const float* panel, float* 
       for (int64_t r = 0; r < kTileRows; ++r) {
         const V factor = splat(rows[r][at]);
 #pragma GCC unroll 3
-        for (int64_t v = 0; v < kVectors; ++v) sums[r][v] = hn::MulAdd(factor, columns[v], sums[r][v]);
+        for (int64_t v = 0; v < kVectors; ++v)
+          sums[r][v] = hn::MulAdd(factor, columns[v], sums[r][v]);
       }
       panel += kVectors * kLanes;
       at += step;
@@ -135,8 +139,8 @@ HWY_INLINE void multiply(const Tile& tile, const float* panel, int64_t width, fl
 }
 
 /// Writes no more than `rows` x `cols` results.
-inline HWY_MAYBE_UNUSED void multiply(const Tile& tile, const float* panel, int64_t width, float* out,
-                                      int64_t stride, int64_t rows, int64_t cols) {
+inline HWY_MAYBE_UNUSED void multiply(const Tile& tile, const float* panel, int64_t width,
+                                      float* out, int64_t stride, int64_t rows, int64_t cols) {
   if (rows >= kTileRows && cols >= width) return multiply(tile, panel, width, out, stride);
   HWY_ALIGN float whole[kTileRows * kPanelWidth];
   Tile fresh = tile;
@@ -154,7 +158,8 @@ inline HWY_MAYBE_UNUSED void multiply(const Tile& tile, const float* panel, int6
 /// out[r][c] = row r of `a` times row c of `b`, for kRows x 4 pairs; both are read along the rows.
 /// Only `cols` rows of `b` exist.
 template <int64_t kRows>
-HWY_INLINE void dot_tile(Matrix a, Matrix b, int64_t cols, int64_t depth, float* out, int64_t stride) {
+HWY_INLINE void dot_tile(Matrix a, Matrix b, int64_t cols, int64_t depth, float* out,
+                         int64_t stride) {
   V sums[kRows][4];
   const float* weights[4];
 #pragma GCC unroll 4
@@ -201,8 +206,9 @@ inline HWY_NOINLINE HWY_MAYBE_UNUSED void dot_rows(Matrix a, int64_t rows, Matri
 }
 
 /// out = a b as sums of scaled rows of `b`, which is read once, in order: for few rows of `a`.
-inline HWY_NOINLINE HWY_MAYBE_UNUSED void combine_rows(Matrix a, int64_t rows, Matrix b, int64_t cols,
-                                                       int64_t depth, float* out, int64_t stride) {
+inline HWY_NOINLINE HWY_MAYBE_UNUSED void combine_rows(Matrix a, int64_t rows, Matrix b,
+                                                       int64_t cols, int64_t depth, float* out,
+                                                       int64_t stride) {
   constexpr int64_t kGroup = 8;
   for (int64_t r = 0; r < rows; ++r) fill_floats(0, cols, out + r * stride);
   const auto add = [&](int64_t k, auto group) HWY_ATTR {

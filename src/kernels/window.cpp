@@ -23,7 +23,8 @@ struct Taps {
   }
 };
 
-/// Folds every window of one row of the result: `step(total, value, offset of the tap's filter, n)`.
+/// Folds every window of one row of the result: `step(total, value, offset of the tap's filter,
+/// n)`.
 template <class Step, class Finish>
 HWY_INLINE void fold_row(const Window w, int64_t line, const float* in, float* out, float start,
                          const Step& step, const Finish& finish) {
@@ -33,12 +34,14 @@ HWY_INLINE void fold_row(const Window w, int64_t line, const float* in, float* o
   for (int64_t ox = 0; ox < w.x.out; ++ox) {
     const Taps across(w.x, ox);
     float* to = out + (line * w.x.out + ox) * w.channels;
-    const auto fold = [&](int64_t c, int64_t n, auto count) __attribute__((always_inline)) HWY_ATTR {
+    const auto fold = [&](int64_t c, int64_t n,
+                          auto count) __attribute__((always_inline)) HWY_ATTR {
       V totals[count.value];
       for (V& total : totals) total = splat(start);
       for (int64_t ky = down.begin; ky < down.end; ++ky) {
         for (int64_t kx = across.begin; kx < across.end; ++kx) {
-          const float* from = image + (w.y.position(oy, ky) * w.x.in + w.x.position(ox, kx)) * w.channels + c;
+          const float* from =
+              image + (w.y.position(oy, ky) * w.x.in + w.x.position(ox, kx)) * w.channels + c;
           const int64_t tap = (ky * w.x.size + kx) * w.channels + c;
 #pragma GCC unroll 4
           for (int64_t v = 0; v < count.value; ++v) {
@@ -52,22 +55,27 @@ HWY_INLINE void fold_row(const Window w, int64_t line, const float* in, float* o
       }
     };
     int64_t c = 0;
-    for (; c + 4 * kLanes <= w.channels; c += 4 * kLanes) fold(c, kLanes, std::integral_constant<int, 4>());
-    for (; c + 2 * kLanes <= w.channels; c += 2 * kLanes) fold(c, kLanes, std::integral_constant<int, 2>());
+    for (; c + 4 * kLanes <= w.channels; c += 4 * kLanes)
+      fold(c, kLanes, std::integral_constant<int, 4>());
+    for (; c + 2 * kLanes <= w.channels; c += 2 * kLanes)
+      fold(c, kLanes, std::integral_constant<int, 2>());
     for (; c < w.channels; c += kLanes) fold(c, w.channels - c, std::integral_constant<int, 1>());
   }
 }
 
-void depthwise_row(const Window& w, int64_t line, const float* in, const float* filters, float* out) {
+void depthwise_row(const Window& w, int64_t line, const float* in, const float* filters,
+                   float* out) {
   fold_row(
       w, line, in, out, 0,
-      [=](V total, V x, int64_t tap, int64_t n) HWY_ATTR { return hn::MulAdd(x, load(filters + tap, n), total); },
+      [=](V total, V x, int64_t tap, int64_t n)
+          HWY_ATTR { return hn::MulAdd(x, load(filters + tap, n), total); },
       [](V total, int64_t, int64_t, Taps, Taps) HWY_ATTR { return total; });
 }
 
 void max_row(const Window& w, int64_t line, const float* in, float* out) {
   fold_row(
-      w, line, in, out, -kInfinity, [](V total, V x, int64_t, int64_t) HWY_ATTR { return maximum(total, x); },
+      w, line, in, out, -kInfinity,
+      [](V total, V x, int64_t, int64_t) HWY_ATTR { return maximum(total, x); },
       [](V total, int64_t, int64_t, Taps, Taps) HWY_ATTR { return total; });
 }
 
@@ -77,9 +85,11 @@ void average_row(const Window& w, bool count_padding, int64_t line, const float*
                          : taps.end - taps.begin;
   };
   fold_row(
-      w, line, in, out, 0, [](V total, V x, int64_t, int64_t) HWY_ATTR { return hn::Add(total, x); },
+      w, line, in, out, 0,
+      [](V total, V x, int64_t, int64_t) HWY_ATTR { return hn::Add(total, x); },
       [&](V total, int64_t oy, int64_t ox, Taps down, Taps across) HWY_ATTR {
-        return hn::Div(total, splat(static_cast<float>(count(w.y, oy, down) * count(w.x, ox, across))));
+        return hn::Div(total,
+                       splat(static_cast<float>(count(w.y, oy, down) * count(w.x, ox, across))));
       });
 }
 
@@ -115,7 +125,8 @@ void depthwise(const Window& window, const float* in, const float* filters, floa
 }
 
 void max_pool(const Window& window, const float* in, float* out, const Team& team) {
-  for_lines(window, team, [&](int64_t line) { HWY_DYNAMIC_DISPATCH(max_row)(window, line, in, out); });
+  for_lines(window, team,
+            [&](int64_t line) { HWY_DYNAMIC_DISPATCH(max_row)(window, line, in, out); });
 }
 
 void average_pool(const Window& window, bool count_padding, const float* in, float* out,

@@ -15,8 +15,8 @@ HWY_BEFORE_NAMESPACE();
 namespace strop::kernels::HWY_NAMESPACE {
 namespace {
 
-// The transforms of Lavin and Gray (2016) interpolate at 0, 1, -1 and infinity for patches of 2, and
-// also at 2 and -2 for patches of 4. Each works on one line of values, `step` apart.
+// The transforms of Lavin and Gray (2016) interpolate at 0, 1, -1 and infinity for patches of 2,
+// and also at 2 and -2 for patches of 4. Each works on one line of values, `step` apart.
 template <int kPatch>
 HWY_INLINE void transform_input(V* d, int64_t step) {
   const V d0 = d[0], d1 = d[step], d2 = d[2 * step], d3 = d[3 * step];
@@ -60,8 +60,8 @@ struct Batch {
   const Winograd& conv;
   int64_t first;
   int64_t count;
-  float* inputs;    // point x square x channel
-  float* products;  // point x square x filter
+  float* inputs;         // point x square x channel
+  float* products;       // point x square x filter
   int64_t input_stride;  // Between points.
   int64_t product_stride;
 };
@@ -77,13 +77,15 @@ int64_t all_squares(const Winograd& conv) {
 int64_t point_stride(int64_t squares, int64_t width) { return squares * round_up(width, 16) + 16; }
 
 int64_t batch_floats(const Winograd& conv, int64_t squares) {
-  return points_of(conv) * (point_stride(squares, conv.window.channels) + point_stride(squares, conv.filters));
+  return points_of(conv) *
+         (point_stride(squares, conv.window.channels) + point_stride(squares, conv.filters));
 }
 
 /// Small filters stay in each core's cache, so each thread takes small batches of its own. Large
 /// ones come from memory: the team shares one large batch, and reads them once for it.
 bool works_alone(const Winograd& conv) {
-  return points_of(conv) * conv.window.channels * conv.filters <= (160 << 10) && all_squares(conv) >= 64;
+  return points_of(conv) * conv.window.channels * conv.filters <= (160 << 10) &&
+         all_squares(conv) >= 64;
 }
 
 int64_t batch_squares(const Winograd& conv) {
@@ -128,7 +130,8 @@ void scatter_square(const Batch& batch, int64_t square, const float* in) {
     for (int64_t x = 0; x < kSide; ++x) {
       transform_input<kPatch>(d + x, kSide);
 #pragma GCC unroll 6
-      for (int64_t y = 0; y < kSide; ++y) store(d[y * kSide + x], to + (y * kSide + x) * stride + c);
+      for (int64_t y = 0; y < kSide; ++y)
+        store(d[y * kSide + x], to + (y * kSide + x) * stride + c);
     }
   });
 }
@@ -145,14 +148,16 @@ void multiply_point(const Batch& batch, int64_t point, const float* packed) {
     tile.ahead_step = width * 4 / ceil_div(batch.count, kTileRows);
     for (int64_t r = 0; r < batch.count; r += kTileRows) {
       tile.aim(inputs.from(r, 0), batch.count - r);
-      tile.ahead = panels + (col + width) * channels + r / kTileRows * tile.ahead_step * channels / 4;
+      tile.ahead =
+          panels + (col + width) * channels + r / kTileRows * tile.ahead_step * channels / 4;
       multiply(tile, panels + col * channels, width,
                batch.products + point * batch.product_stride + r * stride + col, stride);
     }
   });
 }
 
-void convolve_pixel(const Winograd& conv, Place at, const float* in, const float* weights, float* to) {
+void convolve_pixel(const Winograd& conv, Place at, const float* in, const float* weights,
+                    float* to) {
   const Window& w = conv.window;
   for (int64_t f = 0; f < conv.filters; ++f) {
     float sum = 0;
@@ -161,7 +166,8 @@ void convolve_pixel(const Winograd& conv, Place at, const float* in, const float
       const int64_t x = w.x.position(at.x, tap % 3);
       const bool inside = y >= 0 && y < w.y.in && x >= 0 && x < w.x.in;
       for (int64_t c = 0; c < w.channels; ++c) {
-        const float value = inside ? in[((at.image * w.y.in + y) * w.x.in + x) * w.channels + c] : 0;
+        const float value =
+            inside ? in[((at.image * w.y.in + y) * w.x.in + x) * w.channels + c] : 0;
         sum += value * weights[(f * w.channels + c) * 9 + tap];
       }
       if (sum != sum) break;
@@ -171,7 +177,8 @@ void convolve_pixel(const Winograd& conv, Place at, const float* in, const float
 }
 
 template <int kPatch>
-void gather_square(const Batch& batch, int64_t square, const float* in, const float* weights, float* out) {
+void gather_square(const Batch& batch, int64_t square, const float* in, const float* weights,
+                   float* out) {
   constexpr int64_t kSide = kPatch + 2;
   const Window& w = batch.conv.window;
   const int64_t filters = batch.conv.filters;
@@ -188,7 +195,8 @@ void gather_square(const Batch& batch, int64_t square, const float* in, const fl
 #pragma GCC unroll 6
     for (int64_t x = 0; x < kSide; ++x) {
 #pragma GCC unroll 6
-      for (int64_t y = 0; y < kSide; ++y) m[y * kSide + x] = load(from + (y * kSide + x) * stride + f);
+      for (int64_t y = 0; y < kSide; ++y)
+        m[y * kSide + x] = load(from + (y * kSide + x) * stride + f);
       transform_output<kPatch>(m + x, kSide);
     }
 #pragma GCC unroll 4
@@ -233,13 +241,19 @@ void convolve(const Winograd& conv, const float* in, const float* packed, const 
   const auto gather = conv.patch == 2 ? gather_square<2> : gather_square<4>;
   const auto run_batch = [&](int64_t index, float* memory, const Team& workers) HWY_ATTR {
     const int64_t input_stride = point_stride(most, conv.window.channels);
-    const Batch batch{conv, index * most, std::min(most, squares - index * most), memory,
-                      memory + points * input_stride, input_stride, point_stride(most, conv.filters)};
+    const Batch batch{conv,
+                      index * most,
+                      std::min(most, squares - index * most),
+                      memory,
+                      memory + points * input_stride,
+                      input_stride,
+                      point_stride(most, conv.filters)};
     workers.split(batch.count, static_cast<double>(points * conv.window.channels) / 2,
                   [&](int64_t begin, int64_t end, const Team&) {
                     for (int64_t s = begin; s < end; ++s) scatter(batch, s, in);
                   });
-    workers.parallel_for(points, [&](int64_t point, const Team&) { multiply_point(batch, point, packed); });
+    workers.parallel_for(points,
+                         [&](int64_t point, const Team&) { multiply_point(batch, point, packed); });
     workers.split(batch.count, static_cast<double>(points * conv.filters) / 2,
                   [&](int64_t begin, int64_t end, const Team&) {
                     for (int64_t s = begin; s < end; ++s) gather(batch, s, in, weights, out);
@@ -273,14 +287,20 @@ int64_t Winograd::packed_floats(int64_t patch, int64_t channels, int64_t filters
 void Winograd::pack(int64_t patch, const float* weights, int64_t channels, int64_t filters,
                     float* packed, const Team& team) {
   using Row = std::array<double, 3>;
-  static constexpr std::array<Row, 4> kSmall{{{1, 0, 0}, {0.5, 0.5, 0.5}, {0.5, -0.5, 0.5}, {0, 0, 1}}};
-  static constexpr std::array<Row, 6> kLarge{{{1. / 4, 0, 0}, {-1. / 6, -1. / 6, -1. / 6}, {-1. / 6, 1. / 6, -1. / 6},
-                                              {1. / 24, 1. / 12, 1. / 6}, {1. / 24, -1. / 12, 1. / 6}, {0, 0, 1}}};
+  static constexpr std::array<Row, 4> kSmall{
+      {{1, 0, 0}, {0.5, 0.5, 0.5}, {0.5, -0.5, 0.5}, {0, 0, 1}}};
+  static constexpr std::array<Row, 6> kLarge{{{1. / 4, 0, 0},
+                                              {-1. / 6, -1. / 6, -1. / 6},
+                                              {-1. / 6, 1. / 6, -1. / 6},
+                                              {1. / 24, 1. / 12, 1. / 6},
+                                              {1. / 24, -1. / 12, 1. / 6},
+                                              {0, 0, 1}}};
   const int64_t side = patch + 2;
   const Row* rows = patch == 2 ? kSmall.data() : kLarge.data();
   team.parallel_for(side * side, [&](int64_t point, const Team&) {
     std::array<double, 9> factors{};
-    for (size_t tap = 0; tap < 9; ++tap) factors[tap] = rows[point / side][tap / 3] * rows[point % side][tap % 3];
+    for (size_t tap = 0; tap < 9; ++tap)
+      factors[tap] = rows[point / side][tap / 3] * rows[point % side][tap % 3];
     std::vector<float> matrix(filters * channels);
     for (size_t i = 0; i < matrix.size(); ++i) {
       double sum = 0;

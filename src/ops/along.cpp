@@ -4,9 +4,11 @@
 
 namespace strop {
 
-Along::Along(Planning& planning, const Tensor& tensor, const Dims& dims) : dims(dims), order(tensor.order()) {
+Along::Along(Planning& planning, const Tensor& tensor, const Dims& dims)
+    : dims(dims), order(tensor.order()) {
   for (const int64_t dim : dims) {
-    require(dim >= 0 && dim < std::ssize(order), "there is no dimension ", dim, " in ", tensor.sizes);
+    require(dim >= 0 && dim < std::ssize(order), "there is no dimension ", dim, " in ",
+            tensor.sizes);
   }
   const auto on_axis = [&](int64_t dim) { return std::ranges::count(dims, dim) > 0; };
   // Whatever lies between the axis's dimensions moves outside it.

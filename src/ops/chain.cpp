@@ -37,7 +37,8 @@ Chain Chain::from_argument(const Argument& argument) {
 Argument Chain::to_argument() const {
   Argument::List list{Argument(inputs)};
   for (const Map::Call& call : calls) {
-    list.emplace_back(Argument::List{std::string(call.function), std::string(name_of(call.type)), call.arguments});
+    list.emplace_back(Argument::List{std::string(call.function), std::string(name_of(call.type)),
+                                     call.arguments});
   }
   return list;
 }
@@ -45,9 +46,11 @@ Argument Chain::to_argument() const {
 std::optional<Chain> Chain::inlining(const Value* value, const Chain& inner) const {
   Chain merged{inner.inputs, {}};
   for (Value* input : inputs) {
-    if (input != value && std::ranges::count(merged.inputs, input) == 0) merged.inputs.push_back(input);
+    if (input != value && std::ranges::count(merged.inputs, input) == 0)
+      merged.inputs.push_back(input);
   }
-  if (merged.inputs.size() > Map::kMaxInputs || calls.size() + inner.calls.size() > Map::kMaxCalls) {
+  if (merged.inputs.size() > Map::kMaxInputs ||
+      calls.size() + inner.calls.size() > Map::kMaxCalls) {
     return std::nullopt;
   }
   const auto append = [&](const Chain& chain) {
@@ -59,7 +62,8 @@ std::optional<Chain> Chain::inlining(const Value* value, const Chain& inner) con
         } else if (chain.inputs[argument] == value) {
           argument = inner.calls.empty() ? 0 : static_cast<int>(first_call - 1);
         } else {
-          argument = static_cast<int>(std::ranges::find(merged.inputs, chain.inputs[argument]) - merged.inputs.begin());
+          argument = static_cast<int>(std::ranges::find(merged.inputs, chain.inputs[argument]) -
+                                      merged.inputs.begin());
         }
       }
       merged.calls.push_back(std::move(call));
@@ -77,18 +81,21 @@ Map Chain::compile() const {
   return {types, calls};
 }
 
-Epilogue::Epilogue(Planning& planning, const Argument& chain, const Tensor& out, const Dims& order) {
+Epilogue::Epilogue(Planning& planning, const Argument& chain, const Tensor& out,
+                   const Dims& order) {
   if (chain.none() || out.count() == 0) return;
   const Chain parsed = Chain::from_argument(chain);
   map_ = parsed.compile();
-  require(!parsed.inputs.empty() && parsed.inputs[0] == nullptr && parsed.calls.back().type == DType::f32,
+  require(!parsed.inputs.empty() && parsed.inputs[0] == nullptr &&
+              parsed.calls.back().type == DType::f32,
           "an epilogue turns the float32 result into float32");
   const int64_t cols = out.sizes[order.back()];
   for (const Value* input : parsed.inputs) {
     Tensor operand = input != nullptr ? planning.read(input) : out;
     operand = planning.reshaped(operand.view(operand.broadcast_to(out.sizes).permuted(order)),
                                 {out.count() / cols, cols});
-    operands_.push_back({operand.address, size_of(operand.dtype), operand.strides[0], operand.strides[1]});
+    operands_.push_back(
+        {operand.address, size_of(operand.dtype), operand.strides[0], operand.strides[1]});
   }
 }
 
@@ -98,7 +105,8 @@ void Epilogue::apply(const Call& call, const kernels::Rectangle& area) const {
   for (size_t i = 0; i < operands_.size(); ++i) {
     const Operand& operand = operands_[i];
     const int64_t offset = area.row * operand.row_stride + area.col * operand.col_stride;
-    blocks[i] = {call.at<std::byte>(operand.address, offset * operand.size), operand.row_stride, operand.col_stride};
+    blocks[i] = {call.at<std::byte>(operand.address, offset * operand.size), operand.row_stride,
+                 operand.col_stride};
   }
   map_->run(area.rows, area.cols, blocks.data(), blocks[0]);
 }

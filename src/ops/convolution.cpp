@@ -61,11 +61,13 @@ void pack_filters(Planning& p, const Node& node) {
   const auto cycles = static_cast<double>(method.packed_floats);
   const int64_t count = filters.sizes[0];
   const int64_t channels = filters.sizes[1];
-  if (method.name == "depthwise") return p.copy(filters, out.view(Layout::dense(filters.sizes, {1, 2, 3, 0})));
+  if (method.name == "depthwise")
+    return p.copy(filters, out.view(Layout::dense(filters.sizes, {1, 2, 3, 0})));
   if (const int64_t patch = patch_of(method.name)) {
     return p.emit(
         [=, in = p.contiguous(filters).address, to = out.address](const Call& call) {
-          kernels::Winograd::pack(patch, call.at<float>(in), channels, count, call.at<float>(to), call.team);
+          kernels::Winograd::pack(patch, call.at<float>(in), channels, count, call.at<float>(to),
+                                  call.team);
         },
         10 * cycles);
   }
@@ -86,7 +88,8 @@ void emit_pointwise(Planning& p, Tensor x, const kernels::Window& w, const Tenso
                     const Tensor& out, const Epilogue& epilogue) {
   x = x.slice(2, 0, w.y.out, w.y.stride).slice(3, 0, w.x.out, w.x.stride);
   const Tensor weight = p.reshaped(filters, {filters.sizes[0], w.channels});
-  emit_products(p, x.view(x.permuted(channels_last())), {{weight.view(weight.permuted({1, 0})), out, epilogue}});
+  emit_products(p, x.view(x.permuted(channels_last())),
+                {{weight.view(weight.permuted({1, 0})), out, epilogue}});
 }
 
 /// Puts the padding into the image, so that every window is read in the same way.
@@ -111,7 +114,10 @@ void conv(Planning& p, const Node& node) {
   const ConvMethod method = ConvMethod::named(node["method"].text(), filters.sizes, groups);
   const Dims order = node.result()->rank() == 3 ? Dims{0, 2, 1} : channels_last();
   const Tensor result = p.result(node.result(), order);
-  const Tensor out = result.rank() == 4 ? result : p.reshaped(result, {result.sizes[0], result.sizes[1], 1, result.sizes[2]});
+  const Tensor out =
+      result.rank() == 4
+          ? result
+          : p.reshaped(result, {result.sizes[0], result.sizes[1], 1, result.sizes[2]});
   kernels::Window w = window_of(p, node, x, out, {filters.sizes[2], filters.sizes[3]});
   const int64_t count = filters.sizes[0];
   require(w.channels == filters.sizes[1] * groups && out.sizes[1] == count, "filters of ",
@@ -120,7 +126,8 @@ void conv(Planning& p, const Node& node) {
   const Epilogue epilogue(p, node["epilogues"][0], result, order);
   if (method.name == "gemm") return emit_pointwise(p, x, w, filters, out, epilogue);
 
-  const Address packed = p.contiguous(p.read(node["packed"]).expect(DType::f32, Dims{method.packed_floats})).address;
+  const Address packed =
+      p.contiguous(p.read(node["packed"]).expect(DType::f32, Dims{method.packed_floats})).address;
   // Emits `run(call, image, packed filters, result, finished)`.
   const auto emit = [&](const Tensor& image, int64_t scratch, auto run) {
     p.emit(
@@ -132,24 +139,29 @@ void conv(Planning& p, const Node& node) {
   };
   using kernels::Finished;
   if (method.name == "depthwise") {
-    require(count == w.channels && count == groups, "a depthwise convolution has a filter for each channel");
-    emit(p.dense(x, channels_last()), 0, [w](const Call& call, float* in, float* weights, float* to, Finished done) {
-      kernels::depthwise(w, in, weights, to, done, call.team);
-    });
+    require(count == w.channels && count == groups,
+            "a depthwise convolution has a filter for each channel");
+    emit(p.dense(x, channels_last()), 0,
+         [w](const Call& call, float* in, float* weights, float* to, Finished done) {
+           kernels::depthwise(w, in, weights, to, done, call.team);
+         });
   } else if (const int64_t patch = patch_of(method.name)) {
     const kernels::Winograd winograd{w, count, patch};
     const Address raw = p.contiguous(filters).address;
-    const Address workspace = p.allocate(DType::f32, Layout::contiguous({winograd.workspace_floats()})).address;
+    const Address workspace =
+        p.allocate(DType::f32, Layout::contiguous({winograd.workspace_floats()})).address;
     emit(p.dense(x, channels_last()), winograd.scratch_bytes(),
          [=](const Call& call, float* in, float* weights, float* to, Finished done) {
-           winograd.run(in, weights, call.at<float>(raw), call.at<float>(workspace), to, done, call.team);
+           winograd.run(in, weights, call.at<float>(raw), call.at<float>(workspace), to, done,
+                        call.team);
          });
   } else {
     const Tensor image = padded(p, x, w);
-    emit(image, 0, [direct = kernels::Convolution(w, count, groups)](const Call& call, float* in, float* weights,
-                                                                    float* to, Finished done) {
-      direct.run(in, weights, to, done, call.team);
-    });
+    emit(image, 0,
+         [direct = kernels::Convolution(w, count, groups)](
+             const Call& call, float* in, float* weights, float* to, Finished done) {
+           direct.run(in, weights, to, done, call.team);
+         });
   }
 }
 

@@ -34,22 +34,25 @@ void map(Planning& p, const Node& node) {
 
   const double cycles = map.cycles() * static_cast<double>(out.count());
   p.emit(
-      [nest = LoopNest(layouts), map = std::move(map), operands = std::move(operands)](const Call& call) {
-        nest.for_each(call.team, map.cycles(), [&](const LoopNest::Offsets& at, int64_t rows, int64_t cols) {
-          std::array<kernels::Block, LoopNest::kMaxTensors> blocks;
-          for (size_t i = 0; i < operands.size(); ++i) {
-            blocks[i] = {call.at<std::byte>(operands[i].first, at[i] * operands[i].second),
-                         nest.row_stride(i), nest.col_stride(i)};
-          }
-          map.run(rows, cols, &blocks[1], blocks[0]);
-        });
+      [nest = LoopNest(layouts), map = std::move(map),
+       operands = std::move(operands)](const Call& call) {
+        nest.for_each(
+            call.team, map.cycles(), [&](const LoopNest::Offsets& at, int64_t rows, int64_t cols) {
+              std::array<kernels::Block, LoopNest::kMaxTensors> blocks;
+              for (size_t i = 0; i < operands.size(); ++i) {
+                blocks[i] = {call.at<std::byte>(operands[i].first, at[i] * operands[i].second),
+                             nest.row_stride(i), nest.col_stride(i)};
+              }
+              map.run(rows, cols, &blocks[1], blocks[0]);
+            });
       },
       cycles);
 }
 
 /// scalar(value): arithmetic on symbols, as a tensor with no dimensions.
 void scalar(Planning& p, const Node& node) {
-  p.define(node.result(), p.scalar(node.result()->dtype(), node["value"].expr().evaluate(p.symbols())));
+  p.define(node.result(),
+           p.scalar(node.result()->dtype(), node["value"].expr().evaluate(p.symbols())));
 }
 
 /// arange(start, step): int64 or float32, as many as the result has.
@@ -61,20 +64,23 @@ void arange(Planning& p, const Node& node) {
     p.emit(
         [first, stride, count = out.count(), address = out.address](const Call& call) {
           T* to = call.at<T>(address);
-          for (int64_t i = 0; i < count; ++i) to[i] = static_cast<T>(first + stride * static_cast<Wide>(i));
+          for (int64_t i = 0; i < count; ++i)
+            to[i] = static_cast<T>(first + stride * static_cast<Wide>(i));
         },
         static_cast<double>(out.count()));
   };
   if (out.dtype == DType::f32) return emit(float{}, as_real(start), as_real(step));
   out.expect(DType::i64);
-  emit(int64_t{}, static_cast<uint64_t>(as_integer(start)), static_cast<uint64_t>(as_integer(step)));
+  emit(int64_t{}, static_cast<uint64_t>(as_integer(start)),
+       static_cast<uint64_t>(as_integer(step)));
 }
 
 }  // namespace
 
 Definitions elementwise() {
   Definitions all{{"map", {map}}, {"scalar", {scalar}}, {"arange", {arange}}};
-  for (const kernels::Function& function : kernels::all_functions()) all.emplace_back(function.name, Op{map});
+  for (const kernels::Function& function : kernels::all_functions())
+    all.emplace_back(function.name, Op{map});
   return all;
 }
 

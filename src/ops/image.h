@@ -5,7 +5,8 @@
 
 namespace strop {
 
-/// Images have the dimensions batch x channel x height x width, and lie with the channels innermost.
+/// Images have the dimensions batch x channel x height x width, and lie with the channels
+/// innermost.
 inline Dims channels_last() { return {0, 2, 3, 1}; }
 
 /// Reads the arguments stride, dilation and padding, each a pair, of a window of `size`.
@@ -15,8 +16,11 @@ inline kernels::Window window_of(const Planning& planning, const Node& node, con
   require(out.expect(DType::f32, 4).sizes[0] == in.sizes[0] && size.size() == 2, "cannot slide ",
           size, " over ", in.sizes, " to get ", out.sizes);
   const auto slide = [&](size_t side) {
-    const kernels::Slide result{in.sizes[2 + side], out.sizes[2 + side], size[side],
-                                planning.integer(node["stride"][side]), planning.integer(node["dilation"][side]),
+    const kernels::Slide result{in.sizes[2 + side],
+                                out.sizes[2 + side],
+                                size[side],
+                                planning.integer(node["stride"][side]),
+                                planning.integer(node["dilation"][side]),
                                 planning.integer(node["padding"][side])};
     require(result.size > 0 && result.stride > 0 && result.dilation > 0 && result.padding >= 0,
             "a window's size, stride and dilation must be positive, and its padding not negative");

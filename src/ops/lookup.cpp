@@ -12,7 +12,8 @@ namespace {
 void gather(Planning& p, const Node& node) {
   const Tensor x = p.read(node["x"]);
   const Tensor out = p.result(node.result());
-  require(node["from"].list().size() == x.rank(), "expected an entry for each dimension of ", x.sizes);
+  require(node["from"].list().size() == x.rank(), "expected an entry for each dimension of ",
+          x.sizes);
   std::vector<Layout> layouts{out, {out.sizes, Dims(out.rank(), 0)}};
   std::vector<std::pair<Address, kernels::Lookup>> lookups;
   for (size_t d = 0; d < x.rank(); ++d) {
@@ -24,7 +25,8 @@ void gather(Planning& p, const Node& node) {
       continue;
     }
     const int64_t dim = from.integer();
-    require(dim >= 0 && dim < std::ssize(out.sizes) && (out.sizes[dim] <= x.sizes[d] || out.count() == 0),
+    require(dim >= 0 && dim < std::ssize(out.sizes) &&
+                (out.sizes[dim] <= x.sizes[d] || out.count() == 0),
             "cannot gather ", out.sizes, " from ", x.sizes);
     layouts[1].strides[dim] += x.strides[d];
   }
@@ -33,20 +35,23 @@ void gather(Planning& p, const Node& node) {
   for (size_t i = 2; i < layouts.size(); ++i) whole_rows = whole_rows && nest.col_stride(i) == 0;
   const double cycles = whole_rows ? 0.5 : 3;
   p.emit(
-      [nest, lookups, cycles, size = size_of(x.dtype), source = x.address, target = out.expect(x.dtype).address,
-       wrap = node["wrap"].flag()](const Call& call) {
-        nest.for_each(call.team, cycles, [&](const LoopNest::Offsets& at, int64_t rows, int64_t cols) {
-          const auto block = [&](size_t i, Address address, int64_t bytes) {
-            return kernels::Block{call.at<std::byte>(address, at[i] * bytes), nest.row_stride(i), nest.col_stride(i)};
-          };
-          std::array<kernels::Lookup, kMaxRank> placed;
-          for (size_t i = 0; i < lookups.size(); ++i) {
-            placed[i] = lookups[i].second;
-            placed[i].positions = block(i + 2, lookups[i].first, sizeof(int64_t));
-          }
-          kernels::gather(size, rows, cols, block(1, source, size), std::span(placed).first(lookups.size()),
-                          wrap, block(0, target, size));
-        });
+      [nest, lookups, cycles, size = size_of(x.dtype), source = x.address,
+       target = out.expect(x.dtype).address, wrap = node["wrap"].flag()](const Call& call) {
+        nest.for_each(call.team, cycles,
+                      [&](const LoopNest::Offsets& at, int64_t rows, int64_t cols) {
+                        const auto block = [&](size_t i, Address address, int64_t bytes) {
+                          return kernels::Block{call.at<std::byte>(address, at[i] * bytes),
+                                                nest.row_stride(i), nest.col_stride(i)};
+                        };
+                        std::array<kernels::Lookup, kMaxRank> placed;
+                        for (size_t i = 0; i < lookups.size(); ++i) {
+                          placed[i] = lookups[i].second;
+                          placed[i].positions = block(i + 2, lookups[i].first, sizeof(int64_t));
+                        }
+                        kernels::gather(size, rows, cols, block(1, source, size),
+                                        std::span(placed).first(lookups.size()), wrap,
+                                        block(0, target, size));
+                      });
       },
       cycles * static_cast<double>(out.count()));
 }
@@ -77,7 +82,8 @@ Table plan_table(Planning& p, const Argument& part, const Tensor& out, int64_t c
     require(ids.sizes[0] == out.sizes[0], "found ", ids.sizes[0], " bags, expected ", out.sizes[0]);
   } else {
     const Tensor offsets = p.contiguous(p.read(part[2]).expect(DType::i64, 1));
-    require(offsets.sizes[0] >= out.sizes[0], "found ", offsets.sizes[0], " offsets for ", out.sizes[0], " bags");
+    require(offsets.sizes[0] >= out.sizes[0], "found ", offsets.sizes[0], " offsets for ",
+            out.sizes[0], " bags");
     planned.offsets = offsets.address;
     planned.bags.offset_count = offsets.sizes[0];
   }
@@ -125,7 +131,8 @@ void bags(Planning& p, const Node& node) {
     }
     const kernels::Bags& added = tables.emplace_back(plan_table(p, part, out, column)).bags;
     column += added.width;
-    cycles += static_cast<double>((part[2].none() ? out.sizes[0] : 1) * added.id_count * (20 + added.width));
+    cycles += static_cast<double>((part[2].none() ? out.sizes[0] : 1) * added.id_count *
+                                  (20 + added.width));
     if (tables.size() == kTablesAtOnce) flush();
   }
   require(column == out.sizes[1], "the parts do not fill ", out.sizes);

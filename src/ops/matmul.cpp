@@ -16,7 +16,8 @@ void linear(Planning& p, const Node& node) {
     const Tensor weight = p.read(node["weights"][i]);
     require(out.rank() >= 1 && weight.rank() == 2 && out.sizes.back() == weight.sizes[1],
             "a weight of ", weight.sizes, " cannot give ", out.sizes);
-    products.push_back({weight, out, Epilogue(p, node["epilogues"][i], out, natural_order(out.rank()))});
+    products.push_back(
+        {weight, out, Epilogue(p, node["epilogues"][i], out, natural_order(out.rank()))});
   }
   emit_products(p, x, products);
 }
@@ -29,15 +30,20 @@ void matmul(Planning& p, const Node& node) {
   b.expect(DType::f32, {batch, depth, cols});
   const Tensor out = p.result(node.result()).expect(DType::f32, {batch, rows, cols});
   if (out.count() == 0) return;
-  const double cycles = 200 + static_cast<double>((rows + 2) * round_up(cols, 16)) * static_cast<double>(depth + 4) / 16;
+  const double cycles = 200 + static_cast<double>((rows + 2) * round_up(cols, 16)) *
+                                  static_cast<double>(depth + 4) / 16;
   p.emit(
       [=](const Call& call) {
         const auto multiply = [&](int64_t begin, int64_t end, const Team& team) {
           for (int64_t i = begin; i < end; ++i) {
-            const kernels::Factor factor{{call.at<float>(b.address, i * b.strides[0]), b.strides[1], b.strides[2]},
-                                         cols, call.at<float>(out.address, i * rows * cols), cols};
-            kernels::gemm({call.at<float>(a.address, i * a.strides[0]), a.strides[1], a.strides[2]}, rows,
-                          depth, {&factor, 1}, [](size_t, const kernels::Rectangle&) {}, team);
+            const kernels::Factor factor{
+                {call.at<float>(b.address, i * b.strides[0]), b.strides[1], b.strides[2]},
+                cols,
+                call.at<float>(out.address, i * rows * cols),
+                cols};
+            kernels::gemm(
+                {call.at<float>(a.address, i * a.strides[0]), a.strides[1], a.strides[2]}, rows,
+                depth, {&factor, 1}, [](size_t, const kernels::Rectangle&) {}, team);
           }
         };
         if (batch < 2 * int64_t{call.team.size()}) return multiply(0, batch, call.team);

@@ -26,7 +26,8 @@ void concat(Planning& p, const Node& node) {
 /// pad(x, before, border): `before` counts the added elements in front, for each dimension.
 void pad(Planning& p, const Node& node) {
   const Tensor x = p.read(node["x"]);
-  p.pad(x, p.integers(node["before"].shape()), p.read(node["border"]), p.result(node.result(), x.order()));
+  p.pad(x, p.integers(node["before"].shape()), p.read(node["border"]),
+        p.result(node.result(), x.order()));
 }
 
 /// overwrite(x, part, dim, start, step): `x` with one slice replaced.
@@ -42,6 +43,8 @@ void overwrite(Planning& p, const Node& node) {
 
 }  // namespace
 
-Definitions movement() { return {{"concat", {concat}}, {"pad", {pad}}, {"overwrite", {overwrite}}}; }
+Definitions movement() {
+  return {{"concat", {concat}}, {"pad", {pad}}, {"overwrite", {overwrite}}};
+}
 
 }  // namespace strop::ops

@@ -23,7 +23,9 @@ void norm(Planning& p, const Node& node) {
   x = p.dense(x, order);
   const int64_t cols = x.sizes.back();
   const auto optional = [&](const char* name, const Dims& sizes, const Dims& in_order) {
-    return node[name].none() ? Address() : p.dense(p.read(node[name]).expect(DType::f32, sizes), in_order).address;
+    return node[name].none()
+               ? Address()
+               : p.dense(p.read(node[name]).expect(DType::f32, sizes), in_order).address;
   };
   const Address addend = optional("addend", x.sizes, order);
   const Address weight = optional("weight", {cols}, {0});
@@ -36,10 +38,12 @@ void norm(Planning& p, const Node& node) {
   }
   if (x.count() == 0) return;
   p.emit(
-      [=, rows = x.count() / cols, in = x.address, epsilon = static_cast<float>(node["epsilon"].real()),
+      [=, rows = x.count() / cols, in = x.address,
+       epsilon = static_cast<float>(node["epsilon"].real()),
        centre = node["centre"].flag()](const Call& call) {
         kernels::normalise({rows, cols, epsilon, centre, call.at<float>(in), call.at<float>(addend),
-                            call.at<float>(weight), call.at<float>(bias), call.at<float>(out), call.at<float>(sum)},
+                            call.at<float>(weight), call.at<float>(bias), call.at<float>(out),
+                            call.at<float>(sum)},
                            call.team);
       },
       static_cast<double>(x.count()));
@@ -53,10 +57,13 @@ void softmax(Planning& p, const Node& node) {
   x = p.dense(x, order);
   const Address out = p.result(node.result(), order).expect(DType::f32, x.sizes).address;
   const std::string& name = node["kind"].text();
-  const Softmax kind = name == "log" ? Softmax::logarithm : name == "safe" ? Softmax::safe : Softmax::plain;
+  const Softmax kind = name == "log"    ? Softmax::logarithm
+                       : name == "safe" ? Softmax::safe
+                                        : Softmax::plain;
   if (x.count() == 0) return;
   p.emit(
-      [=, cols = x.sizes.back(), rows = x.count() / x.sizes.back(), in = x.address](const Call& call) {
+      [=, cols = x.sizes.back(), rows = x.count() / x.sizes.back(),
+       in = x.address](const Call& call) {
         kernels::softmax(kind, call.at<float>(in), rows, cols, call.at<float>(out), call.team);
       },
       2 * static_cast<double>(x.count()));

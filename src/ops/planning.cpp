@@ -28,7 +28,8 @@ const Tensor& Tensor::expect(DType type, int64_t dimensions) const {
 }
 
 const Tensor& Tensor::expect(DType type, const Dims& expected) const {
-  require(dtype == type && sizes == expected, "found ", dtype, sizes, ", expected ", type, expected);
+  require(dtype == type && sizes == expected, "found ", dtype, sizes, ", expected ", type,
+          expected);
   return *this;
 }
 
@@ -65,17 +66,22 @@ void Planning::copy(const Tensor& from, const Tensor& to) {
   emit(
       [nest = LoopNest(layouts), size = size_of(to.dtype), source = from.address,
        target = to.address](const Call& call) {
-        nest.for_each(call.team, 0.25, [&](const LoopNest::Offsets& at, int64_t rows, int64_t cols) {
-          kernels::copy(size, rows, cols,
-                        {call.at<std::byte>(source, at[1] * size), nest.row_stride(1), nest.col_stride(1)},
-                        {call.at<std::byte>(target, at[0] * size), nest.row_stride(0), nest.col_stride(0)});
-        });
+        nest.for_each(call.team, 0.25,
+                      [&](const LoopNest::Offsets& at, int64_t rows, int64_t cols) {
+                        kernels::copy(size, rows, cols,
+                                      {call.at<std::byte>(source, at[1] * size), nest.row_stride(1),
+                                       nest.col_stride(1)},
+                                      {call.at<std::byte>(target, at[0] * size), nest.row_stride(0),
+                                       nest.col_stride(0)});
+                      });
       },
       static_cast<double>(to.count()) / 4);
 }
 
-void Planning::pad(const Tensor& inside, const Dims& before, const Tensor& border, const Tensor& to) {
-  require(inside.rank() == to.rank() && before.size() == to.rank(), "cannot pad ", inside.sizes, " to ", to.sizes);
+void Planning::pad(const Tensor& inside, const Dims& before, const Tensor& border,
+                   const Tensor& to) {
+  require(inside.rank() == to.rank() && before.size() == to.rank(), "cannot pad ", inside.sizes,
+          " to ", to.sizes);
   Tensor rest = to;
   for (const int64_t dim : to.order()) {
     const int64_t end = before[dim] + inside.sizes[dim];
@@ -126,7 +132,8 @@ void store_number(DType dtype, const Number& value, std::byte* to) {
   if (dtype == DType::boolean) return store(as_real(value) != 0);
   const bool whole = std::holds_alternative<int64_t>(value);
   if (dtype == DType::f32) {
-    return store(whole ? static_cast<float>(as_integer(value)) : static_cast<float>(as_real(value)));
+    return store(whole ? static_cast<float>(as_integer(value))
+                       : static_cast<float>(as_real(value)));
   }
   const int64_t integer =
       as_integer(whole ? value : Expr::apply("trunc", {Expr::real(as_real(value))}).evaluate({}));

@@ -36,7 +36,8 @@ class Interpolation {
     if (corners_) {
       scale_ = out > 1 ? static_cast<float>(in - 1) / static_cast<float>(out - 1) : 0;
     } else {
-      scale_ = factor > 0 ? static_cast<float>(1 / factor) : static_cast<float>(in) / static_cast<float>(out);
+      scale_ = factor > 0 ? static_cast<float>(1 / factor)
+                          : static_cast<float>(in) / static_cast<float>(out);
     }
   }
 
@@ -62,7 +63,8 @@ class Interpolation {
       return;
     }
     if (mode_ == "nearest") return add(static_cast<int64_t>(at * scale_), 1);
-    if (mode_ == "nearest_exact") return add(static_cast<int64_t>(static_cast<float>((at + 0.5) * scale_)), 1);
+    if (mode_ == "nearest_exact")
+      return add(static_cast<int64_t>(static_cast<float>((at + 0.5) * scale_)), 1);
 
     float source = corners_ ? scale_ * at : std::fma(scale_, at + 0.5F, -0.5F);
     if (mode_ == "linear") source = in_ == out_ ? at : std::max(source, 0.0F);
@@ -104,7 +106,9 @@ void resample(Planning& p, const Node& node) {
   if (length > 1) axis = {out.count() / length / out.strides[dim], axis.length, out.strides[dim]};
   p.emit(
       [plan = Interpolation(node, axis.length, length).taps(), axis, in = along.x.address,
-       to = out.address](const Call& call) { plan.run(axis, call.at<float>(in), call.at<float>(to), call.team); },
+       to = out.address](const Call& call) {
+        plan.run(axis, call.at<float>(in), call.at<float>(to), call.team);
+      },
       static_cast<double>(out.count() + along.x.count()));
 }
 

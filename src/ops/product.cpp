@@ -20,7 +20,8 @@ void emit_products(Planning& planning, const Tensor& x, const std::vector<Produc
     const int64_t cols = each.weight.expect(DType::f32, 2).sizes[1];
     require(each.weight.sizes[0] == depth && each.out.expect(DType::f32).count() == rows * cols,
             "cannot multiply ", x.sizes, " by ", each.weight.sizes, " to get ", each.out.sizes);
-    cycles += static_cast<double>((rows + 2) * cols) * (static_cast<double>(depth) / 16 + each.epilogue.cycles());
+    cycles += static_cast<double>((rows + 2) * cols) *
+              (static_cast<double>(depth) / 16 + each.epilogue.cycles());
     scratch = std::max(scratch, kernels::gemm_scratch_bytes(rows, depth, cols));
   }
   planning.emit(
@@ -28,13 +29,18 @@ void emit_products(Planning& planning, const Tensor& x, const std::vector<Produc
         std::array<kernels::Factor, kMaxProducts> factors;
         for (size_t i = 0; i < products.size(); ++i) {
           const Tensor& w = products[i].weight;
-          factors[i] = {{call.at<float>(w.address), w.strides[0], w.strides[1]}, w.sizes[1],
-                        call.at<float>(products[i].out.address), w.sizes[1]};
+          factors[i] = {{call.at<float>(w.address), w.strides[0], w.strides[1]},
+                        w.sizes[1],
+                        call.at<float>(products[i].out.address),
+                        w.sizes[1]};
         }
-        kernels::gemm({call.at<float>(a.address), a.strides[0], a.strides[1]}, rows, depth,
-                      std::span(factors).first(products.size()),
-                      [&](size_t i, const kernels::Rectangle& area) { products[i].epilogue.apply(call, area); },
-                      call.team);
+        kernels::gemm(
+            {call.at<float>(a.address), a.strides[0], a.strides[1]}, rows, depth,
+            std::span(factors).first(products.size()),
+            [&](size_t i, const kernels::Rectangle& area) {
+              products[i].epilogue.apply(call, area);
+            },
+            call.team);
       },
       cycles, scratch);
 }

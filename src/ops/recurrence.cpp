@@ -13,11 +13,12 @@ void recur(Planning& p, const Node& node) {
     return p.contiguous(p.read(node[name]).expect(DType::f32, sizes)).address;
   };
   const Tensor out = p.result(node.result()).expect(DType::f32, 3);
-  const Recurrence sizes{.cell = node["memory"].none() ? Recurrence::Cell::gru : Recurrence::Cell::lstm,
-                         .reverse = node["reverse"].flag(),
-                         .steps = out.sizes[0],
-                         .batch = out.sizes[1],
-                         .width = out.sizes[2]};
+  const Recurrence sizes{
+      .cell = node["memory"].none() ? Recurrence::Cell::gru : Recurrence::Cell::lstm,
+      .reverse = node["reverse"].flag(),
+      .steps = out.sizes[0],
+      .batch = out.sizes[1],
+      .width = out.sizes[2]};
   const int64_t count = sizes.gate_count();
   const Dims state{sizes.batch, sizes.width};
   const Address driven = read("driven", {sizes.steps, sizes.batch, count});
@@ -43,7 +44,8 @@ void recur(Planning& p, const Node& node) {
         layer.out = call.at<float>(to);
         kernels::recur(layer, call.team);
       },
-      static_cast<double>(sizes.steps * (sizes.batch + 2)) * static_cast<double>(count * sizes.width) / 16,
+      static_cast<double>(sizes.steps * (sizes.batch + 2)) *
+          static_cast<double>(count * sizes.width) / 16,
       kernels::gemm_scratch_bytes(sizes.batch, sizes.width, count));
 }
 

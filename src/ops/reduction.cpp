@@ -30,24 +30,28 @@ void emit_typed(Planning& p, const Tensor& x, const Body& kernel) {
 void reduce(Planning& p, const Node& node) {
   const Along along(p, p.read(node["x"]), node["dims"].integers());
   const Address out = along.result(p, node.result(), 1).expect(along.x.dtype).address;
-  emit_typed(p, along.x, [kind = kind_of(node, along), axis = along.axis, out]<class T>(const Call& call, T* x) {
-    kernels::reduce(kind, axis, x, call.at<T>(out), call.team);
-  });
+  emit_typed(
+      p, along.x,
+      [kind = kind_of(node, along), axis = along.axis, out]<class T>(const Call& call, T* x) {
+        kernels::reduce(kind, axis, x, call.at<T>(out), call.team);
+      });
 }
 
 /// locate(x, dim, kind): the position of the first "max" or "min".
 void locate(Planning& p, const Node& node) {
   const Along along(p, p.read(node["x"]), {node["dim"].integer()});
   const Address out = along.result(p, node.result(), 1).expect(DType::i64).address;
-  emit_typed(p, along.x, [kind = kind_of(node, along), axis = along.axis, out](const Call& call, auto* x) {
-    kernels::locate(kind, axis, x, call.at<int64_t>(out), call.team);
-  });
+  emit_typed(p, along.x,
+             [kind = kind_of(node, along), axis = along.axis, out](const Call& call, auto* x) {
+               kernels::locate(kind, axis, x, call.at<int64_t>(out), call.team);
+             });
 }
 
 /// running_sum(x, dim)
 void running_sum(Planning& p, const Node& node) {
   const Along along(p, p.read(node["x"]), {node["dim"].integer()});
-  const Address out = along.result(p, node.result(), along.axis.length).expect(along.x.dtype).address;
+  const Address out =
+      along.result(p, node.result(), along.axis.length).expect(along.x.dtype).address;
   emit_typed(p, along.x, [axis = along.axis, out]<class T>(const Call& call, T* x) {
     kernels::running_sum(axis, x, call.at<T>(out), call.team);
   });

@@ -26,8 +26,8 @@ void slice(Planning& p, const Node& node) {
   const int64_t dim = node["dim"].integer();
   const Dims sizes = p.sizes(node.result());
   require(dim >= 0 && dim < std::ssize(sizes), "there is no dimension ", dim);
-  p.define(node.result(),
-           p.read(node["x"]).slice(dim, p.integer(node["start"]), sizes[dim], p.integer(node["step"])));
+  p.define(node.result(), p.read(node["x"]).slice(dim, p.integer(node["start"]), sizes[dim],
+                                                  p.integer(node["step"])));
 }
 
 Layout layout_from(Planning& p, Dims sizes, const Argument& strides) {
@@ -58,8 +58,9 @@ void restride(Planning& p, const Node& node) {
 }  // namespace
 
 Definitions views() {
-  return {{"reshape", {reshape, true}}, {"permute", {permute, true}}, {"expand", {expand, true}},
-          {"slice", {slice, true}},     {"arrange", {arrange, true}}, {"restride", {restride, true}}};
+  return {{"reshape", {reshape, true}}, {"permute", {permute, true}},
+          {"expand", {expand, true}},   {"slice", {slice, true}},
+          {"arrange", {arrange, true}}, {"restride", {restride, true}}};
 }
 
 }  // namespace strop::ops

@@ -49,20 +49,24 @@ Value* Builder::arange(const Expr& count, const Expr& start, const Expr& step) {
   return add("arange", {{"start", start}, {"step", step}}, DType::i64, {count});
 }
 
-Value* Builder::apply(const std::string& function, const std::vector<Value*>& operands, DType dtype) {
+Value* Builder::apply(const std::string& function, const std::vector<Value*>& operands,
+                      DType dtype) {
   const kernels::Function* facts = kernels::find_function(function);
   require(facts != nullptr && facts->arity == std::ssize(operands), "there is no such ", function);
   Arguments arguments;
   Shape sizes;
   for (Value* operand : operands) {
     // Python's floats arrive as float64 tensors, so those can at least become float32.
-    const bool narrows = function == "cast" && operand->dtype() == DType::f64 && dtype == DType::f32;
-    require(is_computable(operand->dtype()) || narrows, "there is no kernel for ", operand->dtype());
+    const bool narrows =
+        function == "cast" && operand->dtype() == DType::f64 && dtype == DType::f32;
+    require(is_computable(operand->dtype()) || narrows, "there is no kernel for ",
+            operand->dtype());
     arguments.emplace_back(std::string(1, static_cast<char>('a' + arguments.size())), operand);
     sizes = broadcast(sizes, operand->sizes());
   }
   require(is_computable(dtype), "there is no kernel for ", dtype);
-  require(facts->accepts(operands.back()->dtype()), "there is no kernel for ", operands.back()->dtype());
+  require(facts->accepts(operands.back()->dtype()), "there is no kernel for ",
+          operands.back()->dtype());
   return add(function, std::move(arguments), dtype, std::move(sizes));
 }
 
@@ -101,7 +105,8 @@ Value* Builder::transpose(Value* x, int64_t a, int64_t b) {
   return permute(x, dims);
 }
 
-Value* Builder::slice(Value* x, int64_t dim, const Expr& start, const Expr& length, const Expr& step) {
+Value* Builder::slice(Value* x, int64_t dim, const Expr& start, const Expr& length,
+                      const Expr& step) {
   if (length == x->sizes().at(dim)) return x;
   return add("slice", {{"x", x}, {"dim", dim}, {"start", start}, {"step", step}}, x->dtype(),
              with_size(x->sizes(), dim, length));
@@ -120,7 +125,8 @@ Value* Builder::reduce(const std::string& kind, Value* x, const Dims& dims) {
   require(is_computable(x->dtype()), "there is no kernel for ", x->dtype());
   Shape sizes = x->sizes();
   for (const int64_t dim : dims) sizes.at(dim) = 1;
-  return cast(add("reduce", {{"x", cast(x, lane)}, {"dims", dims}, {"kind", kind}}, lane, sizes), x->dtype());
+  return cast(add("reduce", {{"x", cast(x, lane)}, {"dims", dims}, {"kind", kind}}, lane, sizes),
+              x->dtype());
 }
 
 Value* Builder::mean(Value* x, const Dims& dims) {
@@ -137,20 +143,27 @@ Value* Builder::take(Value* x, int64_t dim, Value* positions, bool wrap) {
   Shape spread = positions->sizes();
   spread.resize(sizes.size() - dim, 1);
   Argument::List from;
-  for (int64_t d = 0; d < x->rank(); ++d) from.emplace_back(d < dim ? d : d + positions->rank() - 1);
+  for (int64_t d = 0; d < x->rank(); ++d)
+    from.emplace_back(d < dim ? d : d + positions->rank() - 1);
   from.at(dim) = reshape(cast(positions, DType::i64), spread);
   return add("gather", {{"x", x}, {"from", from}, {"wrap", wrap}}, x->dtype(), std::move(sizes));
 }
 
 Value* Builder::linear(Value* x, Value* weight, Value* bias) {
-  Value* out = add("linear", {{"x", x}, {"weights", std::vector{weight}}, {"epilogues", Argument::List(1)}},
-                   DType::f32, with_size(x->sizes(), x->rank() - 1, weight->sizes().at(1)));
+  Value* out =
+      add("linear", {{"x", x}, {"weights", std::vector{weight}}, {"epilogues", Argument::List(1)}},
+          DType::f32, with_size(x->sizes(), x->rank() - 1, weight->sizes().at(1)));
   return bias != nullptr ? call("add", {out, bias}) : out;
 }
 
 Value* Builder::norm(Value* x, Value* weight, Value* bias, double epsilon, bool centre) {
   return add("norm",
-             {{"x", x}, {"addend", {}}, {"weight", weight}, {"bias", bias}, {"epsilon", epsilon}, {"centre", centre}},
+             {{"x", x},
+              {"addend", {}},
+              {"weight", weight},
+              {"bias", bias},
+              {"epsilon", epsilon},
+              {"centre", centre}},
              DType::f32, x->sizes());
 }
 

@@ -23,7 +23,8 @@ class Builder {
   Value* real(double value) { return scalar(DType::f32, Expr::real(value)); }
   Value* arange(const Expr& count, const Expr& start = 0, const Expr& step = 1);
 
-  /// An elementwise function of kernels/functions-inl.h. The result has the type of the last operand.
+  /// An elementwise function of kernels/functions-inl.h. The result has the type of the last
+  /// operand.
   Value* call(const std::string& function, const std::vector<Value*>& operands);
   /// A comparison.
   Value* test(const std::string& function, Value* a, Value* b);

@@ -14,7 +14,9 @@ void fold_constants(Graph& graph, Fusions& fusions) {
   std::unordered_set<const Value*> views;
   const auto known = [&](const Value* value) { return value->constant || views.contains(value); };
   for (Node* node : graph.snapshot()) {
-    if (!std::ranges::all_of(node->inputs(), known) || !is_static(*node) || node->results.size() != 1) continue;
+    if (!std::ranges::all_of(node->inputs(), known) || !is_static(*node) ||
+        node->results.size() != 1)
+      continue;
     Value* result = node->result();
     if (op_named(node->op).is_view) {
       views.insert(result);

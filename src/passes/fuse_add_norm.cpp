@@ -16,15 +16,18 @@ void fuse_add_norm(Graph& graph, Fusions& fusions) {
     if (node->op != "norm" || operand(node, "addend") != nullptr) continue;
     Value* sum = operand(node, "x");
     const auto chain = sum->producer != nullptr ? Chain::of(*sum->producer) : std::nullopt;
-    const auto is_whole = [&](const Value* term) { return term->sizes() == sum->sizes() && term->dtype() == DType::f32; };
+    const auto is_whole = [&](const Value* term) {
+      return term->sizes() == sum->sizes() && term->dtype() == DType::f32;
+    };
     const auto can_wait = [&](const Node* user) { return user == node || !earlier.contains(user); };
     if (!chain || chain->calls.size() != 1 || chain->calls[0].function != "add" ||
-        !std::ranges::all_of(chain->inputs, is_whole) || !std::ranges::all_of(sum->uses, can_wait) ||
-        std::ranges::count(sum->uses, node) != 1) {
+        !std::ranges::all_of(chain->inputs, is_whole) ||
+        !std::ranges::all_of(sum->uses, can_wait) || std::ranges::count(sum->uses, node) != 1) {
       continue;
     }
     const bool keeps_sum = sum->uses.size() > 1;
-    Node& fused = Builder(graph, node).node("norm", node->arguments(), std::vector(keeps_sum ? 2 : 1, sum->type));
+    Node& fused = Builder(graph, node)
+                      .node("norm", node->arguments(), std::vector(keeps_sum ? 2 : 1, sum->type));
     earlier.insert(&fused);
     graph.set(fused, "x", chain->inputs.front());
     graph.set(fused, "addend", chain->inputs.back());

@@ -13,7 +13,9 @@ namespace {
 bool absorb_one(Graph& graph, Node& map) {
   const Chain chain = Chain::from_argument(map["chain"]);
   for (const Value* input : chain.inputs) {
-    if (only_user(input) == nullptr || input->producer == nullptr || input->sizes() != map.result()->sizes()) continue;
+    if (only_user(input) == nullptr || input->producer == nullptr ||
+        input->sizes() != map.result()->sizes())
+      continue;
     const auto inner = Chain::of(*input->producer);
     const auto merged = inner ? chain.inlining(input, *inner) : std::nullopt;
     if (!merged) continue;
@@ -31,14 +33,16 @@ void fuse_elementwise(Graph& graph, Fusions& fusions) {
   for (Node* node : graph.snapshot()) {
     const auto chain = Chain::of(*node);
     if (!chain) continue;
-    Node& map = Builder(graph, node).node("map", {{"chain", chain->to_argument()}}, {node->result()->type});
+    Node& map =
+        Builder(graph, node).node("map", {{"chain", chain->to_argument()}}, {node->result()->type});
     graph.replace(node->result(), map.result());
     graph.erase(*node);
     while (absorb_one(graph, map)) {
     }
   }
   for (const Node& node : graph.nodes()) {
-    if (node.op == "map" && Chain::from_argument(node["chain"]).calls.size() > 1) ++fusions["elementwise"];
+    if (node.op == "map" && Chain::from_argument(node["chain"]).calls.size() > 1)
+      ++fusions["elementwise"];
   }
 }
 

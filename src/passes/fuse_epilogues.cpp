@@ -17,7 +17,8 @@ std::optional<Chain> epilogue_of(const Node& node) {
 std::optional<Chain> extended(const Node& node, const Node& user) {
   const auto chain = Chain::of(user);
   const Value* result = node.result();
-  if (!chain || user.result()->sizes() != result->sizes() || user.result()->dtype() != DType::f32) return std::nullopt;
+  if (!chain || user.result()->sizes() != result->sizes() || user.result()->dtype() != DType::f32)
+    return std::nullopt;
   return chain->inlining(result, epilogue_of(node).value_or(Chain{{nullptr}, {}}));
 }
 
@@ -25,7 +26,9 @@ bool only_regroups_rows(const Node& node, const Node& user) {
   if (node.op != "linear" || user.op != "reshape") return false;
   const Shape& sizes = user.result()->sizes();
   const auto epilogue = epilogue_of(node);
-  const auto ignores_rows = [](const Value* input) { return input == nullptr || input->rank() <= 1; };
+  const auto ignores_rows = [](const Value* input) {
+    return input == nullptr || input->rank() <= 1;
+  };
   return !sizes.empty() && sizes.back() == node.result()->sizes().back() &&
          (!epilogue || std::ranges::all_of(epilogue->inputs, ignores_rows));
 }

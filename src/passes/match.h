@@ -13,14 +13,18 @@ namespace strop {
 
 /// The node that makes `value`, if it is of this op.
 inline Node* made_by(const Value* value, std::string_view op) {
-  return value != nullptr && value->producer != nullptr && value->producer->op == op ? value->producer : nullptr;
+  return value != nullptr && value->producer != nullptr && value->producer->op == op
+             ? value->producer
+             : nullptr;
 }
 
 /// The node that uses `value`, if no other does.
 inline Node* only_user(const Value* value) {
   if (value == nullptr || value->uses.empty()) return nullptr;
   Node* first = value->uses.front();
-  return std::ranges::all_of(value->uses, [&](const Node* user) { return user == first; }) ? first : nullptr;
+  return std::ranges::all_of(value->uses, [&](const Node* user) { return user == first; })
+             ? first
+             : nullptr;
 }
 
 /// As `made_by`, if only one node uses the value.
@@ -42,7 +46,8 @@ inline std::array<std::pair<Value*, Value*>, 2> either_order(const Node* node) {
 template <class T>
 std::optional<T> constant_of(const Value* value) {
   const DType dtype = std::is_same_v<T, float> ? DType::f32 : DType::i64;
-  if (value == nullptr || !value->constant || value->rank() != 0 || value->dtype() != dtype) return std::nullopt;
+  if (value == nullptr || !value->constant || value->rank() != 0 || value->dtype() != dtype)
+    return std::nullopt;
   T number;
   std::memcpy(&number, value->constant->data(), sizeof(number));
   return number;

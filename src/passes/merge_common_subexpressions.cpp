@@ -21,7 +21,8 @@ void merge_common_subexpressions(Graph& graph, Fusions& fusions) {
     if (node->is_foreign() || node->has_effects) continue;
     const Node* first = calls.try_emplace(describe_call(*node), node).first->second;
     if (first == node) continue;
-    for (size_t i = 0; i < node->results.size(); ++i) graph.replace(node->results[i], first->results[i]);
+    for (size_t i = 0; i < node->results.size(); ++i)
+      graph.replace(node->results[i], first->results[i]);
     if (!op_named(node->op).is_view) ++fusions["common_subexpression"];
   }
 }

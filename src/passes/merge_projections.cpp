@@ -31,7 +31,8 @@ void hoist(Graph& graph, const Value* value) {
 /// The same rows may be grouped differently.
 const Value* rows_of(const Node& linear) {
   const Value* x = operand(&linear, "x");
-  for (const Value* before = nullptr; (before = operand(made_by(x, "reshape"), "x")) != nullptr; x = before) {
+  for (const Value* before = nullptr; (before = operand(made_by(x, "reshape"), "x")) != nullptr;
+       x = before) {
     if (before->rank() == 0 || before->sizes().back() != x->sizes().back()) break;
   }
   return x;
@@ -47,7 +48,10 @@ void merge(Graph& graph, const std::vector<Node*>& siblings) {
     types.push_back(sibling->result()->type);
   }
   const Node& first = *siblings.front();
-  Node& merged = Builder(graph, &first).node("linear", {{"x", first["x"]}, {"weights", weights}, {"epilogues", epilogues}}, types);
+  Node& merged =
+      Builder(graph, &first)
+          .node("linear", {{"x", first["x"]}, {"weights", weights}, {"epilogues", epilogues}},
+                types);
   for (const Value* input : merged.inputs()) {
     if (is_at_hand(input)) hoist(graph, input);
   }

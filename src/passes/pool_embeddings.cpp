@@ -15,18 +15,21 @@ Value* as_bag(Builder& b, const Node& node) {
   const Value* rows = operand(&node, "x");
   const Node* gather = made_once_by(rows, "gather");
   const int64_t last = rows->rank() - 1;
-  if (gather == nullptr || rows->dtype() != DType::f32 || node["dims"].integers() != Dims{last - 1}) return nullptr;
+  if (gather == nullptr || rows->dtype() != DType::f32 || node["dims"].integers() != Dims{last - 1})
+    return nullptr;
   Value* table = operand(gather, "x");
   const Argument& from = (*gather)["from"];
   if (table->rank() != 2 || (*gather)["wrap"].flag() || from[0].get<Value*>() == nullptr ||
-      from[1].get<Expr>() == nullptr || from[1].integer() != last || table->sizes()[1] != rows->sizes()[last] ||
+      from[1].get<Expr>() == nullptr || from[1].integer() != last ||
+      table->sizes()[1] != rows->sizes()[last] ||
       from[0].value()->sizes() != with_size(rows->sizes(), last, 1)) {
     return nullptr;
   }
   const Expr count = product(std::span(rows->sizes()).first(last - 1));
   Value* ids = b.reshape(before_reshapes(from[0].value()), {count, rows->sizes()[last - 1]});
   const Argument::List part{table, ids, {}, {}, "sum", 0, -1};
-  Value* bags = b.add("bags", {{"parts", Argument::List{Argument(part)}}}, DType::f32, {count, table->sizes()[1]});
+  Value* bags = b.add("bags", {{"parts", Argument::List{Argument(part)}}}, DType::f32,
+                      {count, table->sizes()[1]});
   bags->producer->path = gather->path;
   return b.reshape(bags, node.result()->sizes());
 }
@@ -60,11 +63,14 @@ Value* as_joined_bags(Builder& b, const Node& node, Fusions& fusions) {
       const Argument::List& own = (*bags)["parts"].list();
       parts.insert(parts.end(), own.begin(), own.end());
     } else {
-      parts.emplace_back(b.reshape(piece, {count, product(std::span(piece->sizes()).subspan(dim))}));
+      parts.emplace_back(
+          b.reshape(piece, {count, product(std::span(piece->sizes()).subspan(dim))}));
     }
   }
   ++fusions["multi_table_pooling"];
-  return b.reshape(b.add("bags", {{"parts", parts}}, DType::f32, {count, product(std::span(sizes).subspan(dim))}), sizes);
+  return b.reshape(b.add("bags", {{"parts", parts}}, DType::f32,
+                         {count, product(std::span(sizes).subspan(dim))}),
+                   sizes);
 }
 
 }  // namespace

@@ -20,7 +20,8 @@ struct Scores {
 
 /// Follows `value`, which has the sizes `shape`, back to a matrix product.
 std::optional<Scores> as_scores(Value* value, const Shape& shape, size_t masks_left) {
-  if (only_user(value) == nullptr || value->producer == nullptr || value->sizes() != shape) return std::nullopt;
+  if (only_user(value) == nullptr || value->producer == nullptr || value->sizes() != shape)
+    return std::nullopt;
   if (const Node* product = made_once_by(before_private_reshapes(value), "matmul")) {
     const Shape& sizes = product->result()->sizes();
     const bool same_matrices = std::equal(sizes.begin() + 1, sizes.end(), shape.end() - 2);
@@ -30,7 +31,8 @@ std::optional<Scores> as_scores(Value* value, const Shape& shape, size_t masks_l
   if (node->op != "add" && node->op != "mul" && node->op != "div") return std::nullopt;
   for (const auto& [inner, other] : either_order(node)) {
     if (node->op == "add") {
-      auto scores = masks_left > 0 && inner != other ? as_scores(inner, shape, masks_left - 1) : std::nullopt;
+      auto scores =
+          masks_left > 0 && inner != other ? as_scores(inner, shape, masks_left - 1) : std::nullopt;
       if (!scores) continue;
       scores->masks.push_back(other);
       return scores;
@@ -53,13 +55,16 @@ void recognise_attention(Graph& graph, Fusions& fusions) {
     const Node* softmax = made_once_by(before_private_reshapes(weights), "softmax");
     if (softmax == nullptr || (*softmax)["kind"].text() == "log") continue;
     const Shape& shape = softmax->result()->sizes();
-    if (shape.size() < 3 || shape.size() > 4 || !std::equal(shape.end() - 2, shape.end(), weights->sizes().begin() + 1)) continue;
+    if (shape.size() < 3 || shape.size() > 4 ||
+        !std::equal(shape.end() - 2, shape.end(), weights->sizes().begin() + 1))
+      continue;
     const auto scores = as_scores(operand(softmax, "x"), shape, 2);
     if (!scores) continue;
 
     Builder b(graph, node);
     const auto by_head = [&](Value* x) {
-      return b.reshape(x, {shape.size() == 4 ? shape[0] : 1, shape[shape.size() - 3], x->sizes()[1], x->sizes()[2]});
+      return b.reshape(x, {shape.size() == 4 ? shape[0] : 1, shape[shape.size() - 3], x->sizes()[1],
+                           x->sizes()[2]});
     };
     Value* q = by_head(operand(scores->product, "a"));
     Value* v = by_head(operand(node, "b"));
@@ -67,8 +72,12 @@ void recognise_attention(Graph& graph, Fusions& fusions) {
                   : scores->masks.empty()   ? nullptr
                                             : scores->masks[0];
     Value* out = b.add("attention",
-                       {{"q", q}, {"k", b.transpose(by_head(operand(scores->product, "b")), 2, 3)}, {"v", v},
-                        {"mask", mask}, {"scale", Expr::real(scores->scale)}, {"causal", false},
+                       {{"q", q},
+                        {"k", b.transpose(by_head(operand(scores->product, "b")), 2, 3)},
+                        {"v", v},
+                        {"mask", mask},
+                        {"scale", Expr::real(scores->scale)},
+                        {"causal", false},
                         {"zero_masked_rows", (*softmax)["kind"].text() == "safe"}},
                        DType::f32, with_size(q->sizes(), 3, v->sizes()[3]));
     graph.replace(node->result(), b.reshape(out, node->result()->sizes()));

@@ -1,6 +1,6 @@
 // x * rsqrt(mean(x * x) + epsilon) over one dimension, or the same with a division by the square
-// root, becomes an RMS norm; a layer norm if x is y - mean(y). A following product with a vector, and
-// a following sum with one, become its weight and bias.
+// root, becomes an RMS norm; a layer norm if x is y - mean(y). A following product with a vector,
+// and a following sum with one, become its weight and bias.
 #include "passes/builder.h"
 #include "passes/match.h"
 #include "passes/passes.h"
@@ -16,7 +16,8 @@ struct Mean {
 std::optional<Mean> as_mean(const Value* value) {
   const Node* quotient = made_by(value, "div");
   const Node* sum = made_by(operand(quotient, "a"), "reduce");
-  if (sum == nullptr || (*sum)["kind"].text() != "sum" || (*sum)["dims"].list().size() != 1) return std::nullopt;
+  if (sum == nullptr || (*sum)["kind"].text() != "sum" || (*sum)["dims"].list().size() != 1)
+    return std::nullopt;
   const Mean mean{operand(sum, "x"), (*sum)["dims"][0].integer()};
   const auto length = mean.of->sizes()[mean.dim].constant();
   const auto divisor = constant_of<float>(operand(quotient, "b"));
@@ -33,7 +34,8 @@ Value* as_norm(Builder& b, Value* x, const Value* radicand) {
 
     const Node* difference = made_by(x, "sub");
     const auto centre = as_mean(operand(difference, "b"));
-    const bool centred = centre && centre->dim == mean->dim && centre->of == operand(difference, "a");
+    const bool centred =
+        centre && centre->dim == mean->dim && centre->of == operand(difference, "a");
     const int64_t last = x->rank() - 1;
     Value* rows = b.transpose(centred ? centre->of : x, mean->dim, last);
     return b.transpose(b.norm(rows, nullptr, nullptr, *epsilon, centred), mean->dim, last);
@@ -42,7 +44,8 @@ Value* as_norm(Builder& b, Value* x, const Value* radicand) {
 }
 
 Value* as_norm(Builder& b, const Node& node) {
-  if (node.op == "div") return as_norm(b, operand(&node, "a"), operand(made_by(operand(&node, "b"), "sqrt"), "a"));
+  if (node.op == "div")
+    return as_norm(b, operand(&node, "a"), operand(made_by(operand(&node, "b"), "sqrt"), "a"));
   if (node.op != "mul") return nullptr;
   for (const auto& [x, factor] : either_order(&node)) {
     if (Value* norm = as_norm(b, x, operand(made_by(factor, "rsqrt"), "a"))) return norm;
@@ -57,8 +60,9 @@ Value* with_affine(Builder& b, const Node& node) {
     if (norm == nullptr || vector->sizes() != Shape{y->sizes().back()} || vector == y) continue;
     Value* weight = operand(norm, "weight");
     if (operand(norm, "bias") != nullptr || (node.op == "mul" && weight != nullptr)) continue;
-    return b.norm(operand(norm, "x"), node.op == "mul" ? vector : weight, node.op == "add" ? vector : nullptr,
-                  (*norm)["epsilon"].real(), (*norm)["centre"].flag());
+    return b.norm(operand(norm, "x"), node.op == "mul" ? vector : weight,
+                  node.op == "add" ? vector : nullptr, (*norm)["epsilon"].real(),
+                  (*norm)["centre"].flag());
   }
   return nullptr;
 }

@@ -27,7 +27,8 @@ void share_key_heads(Graph& graph, Fusions& fusions) {
     if (k == nullptr || v == nullptr || k->sizes()[1] != v->sizes()[1]) continue;
     for (const auto& [name, x] : {std::pair("k", k), std::pair("v", v)}) {
       const Shape& sizes = x->sizes();
-      graph.set(*node, name, Builder(graph, node).reshape(x, {sizes[0], sizes[1], sizes[3], sizes[4]}));
+      graph.set(*node, name,
+                Builder(graph, node).reshape(x, {sizes[0], sizes[1], sizes[3], sizes[4]}));
     }
     ++fusions["grouped_query_attention"];
   }

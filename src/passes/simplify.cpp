@@ -10,8 +10,9 @@ namespace {
 Value* without_identity(const Node& node) {
   if (node.op != "mul" && node.op != "add") return nullptr;
   for (const auto& [x, other] : either_order(&node)) {
-    const bool neutral = node.op == "mul" ? constant_of<float>(other) == 1 || constant_of<int64_t>(other) == 1
-                                          : constant_of<int64_t>(other) == 0;
+    const bool neutral = node.op == "mul"
+                             ? constant_of<float>(other) == 1 || constant_of<int64_t>(other) == 1
+                             : constant_of<int64_t>(other) == 0;
     if (neutral && x->dtype() == node.result()->dtype()) return x;
   }
   return nullptr;

@@ -65,11 +65,14 @@ py::object to_object(const c10::IValue& value) {
 }
 
 /// `own` is the ledger for calls that no compiled module makes: those of `torch.compile`.
-py::list run(const std::shared_ptr<Executable>& executable, Ledger& own, const py::sequence& given) {
-  const auto arguments = py::reinterpret_steal<py::object>(PySequence_Fast(given.ptr(), "expected a sequence"));
+py::list run(const std::shared_ptr<Executable>& executable, Ledger& own,
+             const py::sequence& given) {
+  const auto arguments =
+      py::reinterpret_steal<py::object>(PySequence_Fast(given.ptr(), "expected a sequence"));
   const Borrowed invocation;
   invocation->start(executable);
-  for (PyObject* argument : std::span(PySequence_Fast_ITEMS(arguments.ptr()), PySequence_Fast_GET_SIZE(arguments.ptr()))) {
+  for (PyObject* argument : std::span(PySequence_Fast_ITEMS(arguments.ptr()),
+                                      PySequence_Fast_GET_SIZE(arguments.ptr()))) {
     if (PyLong_Check(argument)) {
       invocation->add(Number(py::cast<int64_t>(argument)));
     } else if (const at::Tensor* tensor = tensor_in(argument)) {
@@ -96,7 +99,8 @@ py::list run(const std::shared_ptr<Executable>& executable, Ledger& own, const p
 void require_unshared(const py::tuple& arguments, const std::vector<size_t>& written) {
   const auto storage_of = [](py::handle object) -> const void* {
     const at::Tensor* tensor = tensor_in(object.ptr());
-    return tensor != nullptr && tensor->has_storage() ? tensor->storage().unsafeGetStorageImpl() : nullptr;
+    return tensor != nullptr && tensor->has_storage() ? tensor->storage().unsafeGetStorageImpl()
+                                                      : nullptr;
   };
   std::vector<const void*> storages;
   for (const py::handle argument : arguments) storages.push_back(storage_of(argument));
@@ -106,7 +110,8 @@ void require_unshared(const py::tuple& arguments, const std::vector<size_t>& wri
   }
 }
 
-std::vector<std::tuple<std::string, std::string, std::string>> foreign_nodes(const Executable& executable) {
+std::vector<std::tuple<std::string, std::string, std::string>> foreign_nodes(
+    const Executable& executable) {
   std::vector<std::tuple<std::string, std::string, std::string>> nodes;
   for (const Node* node : executable.program().schedule()) {
     if (node->is_foreign()) nodes.emplace_back(node->op, node->path, node->reason);
@@ -140,7 +145,8 @@ void bind_engine(py::module_& module) {
       .def("seconds_by_module", &Profile::seconds_by_module)
       .def("events", [](const Profile& self) {
         py::list events;
-        for (const auto& e : self.events()) events.append(py::make_tuple(e.op, e.path, e.start, e.seconds, e.thread));
+        for (const auto& e : self.events())
+          events.append(py::make_tuple(e.op, e.path, e.start, e.seconds, e.thread));
         return events;
       });
 
@@ -150,11 +156,13 @@ void bind_engine(py::module_& module) {
       .def_readonly("eager_calls", &Ledger::eager_calls)
       .def_readwrite("profile", &Ledger::profile)
       .def("weight_bytes", &Ledger::weight_bytes)
-      .def("executables", [](const Ledger& self) {
-        std::vector<std::shared_ptr<Executable>> all;
-        for (const auto& each : self.executables()) all.push_back(std::const_pointer_cast<Executable>(each));
-        return all;
-      })
+      .def("executables",
+           [](const Ledger& self) {
+             std::vector<std::shared_ptr<Executable>> all;
+             for (const auto& each : self.executables())
+               all.push_back(std::const_pointer_cast<Executable>(each));
+             return all;
+           })
       .def("count_eager", [](Ledger& self, const std::string& reason) {
         if (scopes.empty()) {
           ++self.eager_calls[reason];

@@ -31,7 +31,8 @@ struct Traced {
   std::optional<Placement> placement;
 };
 
-Traced traced_tensor(const std::string& dtype, Shape sizes, int storage, Shape strides, Expr offset) {
+Traced traced_tensor(const std::string& dtype, Shape sizes, int storage, Shape strides,
+                     Expr offset) {
   Traced traced{{}, Placement{storage, std::move(strides), std::move(offset)}};
   const auto known = dtype_named(dtype);
   if (!known) {
@@ -51,10 +52,13 @@ Value* placed(Value* value, const Traced& traced) {
 
 using Bound = std::tuple<Expr, size_t, Binding::Source, int64_t>;
 
-std::vector<Value*> add_node(Graph& graph, std::string op, const py::dict& arguments, const std::vector<Traced>& results,
-                             std::string path, const std::vector<Bound>& bindings, bool has_effects, bool returns_list) {
+std::vector<Value*> add_node(Graph& graph, std::string op, const py::dict& arguments,
+                             const std::vector<Traced>& results, std::string path,
+                             const std::vector<Bound>& bindings, bool has_effects,
+                             bool returns_list) {
   Arguments converted;
-  for (const auto& [name, argument] : arguments) converted.emplace_back(name.cast<std::string>(), to_argument(argument));
+  for (const auto& [name, argument] : arguments)
+    converted.emplace_back(name.cast<std::string>(), to_argument(argument));
   std::vector<Type> types;
   types.reserve(results.size());
   for (const Traced& result : results) types.push_back(result.type);
@@ -70,7 +74,8 @@ std::vector<Value*> add_node(Graph& graph, std::string op, const py::dict& argum
 
 Value* add_constant(Graph& graph, const Traced& traced, const py::bytes& bytes) {
   const std::string_view elements = bytes;
-  require(traced.type.opaque.empty() && product(traced.type.sizes) * size_of(traced.type.dtype) == std::ssize(elements),
+  require(traced.type.opaque.empty() &&
+              product(traced.type.sizes) * size_of(traced.type.dtype) == std::ssize(elements),
           "a constant's bytes do not match its type");
   const auto memory = std::make_shared<const Memory>(std::ssize(elements));
   std::memcpy(memory->data(), elements.data(), elements.size());
@@ -92,7 +97,8 @@ void bind_graph(py::module_& module) {
   py::class_<Traced>(module, "Traced")
       .def_static("tensor", &traced_tensor)
       .def_static("opaque", [](std::string what, std::optional<int> storage) {
-        return Traced{{.opaque = std::move(what)}, storage ? std::optional(Placement{*storage, {}, 0}) : std::nullopt};
+        return Traced{{.opaque = std::move(what)},
+                      storage ? std::optional(Placement{*storage, {}, 0}) : std::nullopt};
       });
 
   py::enum_<Binding::Source>(module, "Source")
@@ -114,7 +120,9 @@ void bind_graph(py::module_& module) {
           kOwnedByGraph)
       .def("add_constant", &add_constant, kOwnedByGraph)
       .def("add_node", &add_node, kOwnedByGraph)
-      .def("add_output", [](Graph& graph, const py::handle& x) { graph.add_node("output", {{"x", to_argument(x)}}, {}); });
+      .def("add_output", [](Graph& graph, const py::handle& x) {
+        graph.add_node("output", {{"x", to_argument(x)}}, {});
+      });
 
   module.def("native_ops", [] {
     std::vector<std::string> names;

@@ -5,7 +5,7 @@
 namespace strop {
 
 void bind_graph(pybind11::module_& module);
-void bind_class_check(pybind11::module_& module);
+void bind_witness(pybind11::module_& module);
 void bind_engine(pybind11::module_& module);
 
 }  // namespace strop

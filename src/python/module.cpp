@@ -2,6 +2,6 @@
 
 PYBIND11_MODULE(_C, module) {
   strop::bind_graph(module);
-  strop::bind_class_check(module);
+  strop::bind_witness(module);
   strop::bind_engine(module);
 }

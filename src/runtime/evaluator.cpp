@@ -4,7 +4,8 @@
 
 namespace strop {
 
-Tensor Evaluator::adopt(DType dtype, Layout layout, std::byte* data, std::shared_ptr<const Memory> owner) {
+Tensor Evaluator::adopt(DType dtype, Layout layout, std::byte* data,
+                        std::shared_ptr<const Memory> owner) {
   buffers_.push_back(data);
   owners_.push_back(std::move(owner));
   return {std::move(layout), dtype, {static_cast<int>(buffers_.size() - 1), 0}};
@@ -26,7 +27,8 @@ std::shared_ptr<const Memory> Evaluator::compute(const Value* value) {
 Tensor Evaluator::read(const Value* value) {
   if (!tensors_.contains(value)) {
     if (value->constant) {
-      record(value, adopt(value->dtype(), Layout::contiguous(sizes(value)), value->constant->data(), value->constant));
+      record(value, adopt(value->dtype(), Layout::contiguous(sizes(value)), value->constant->data(),
+                          value->constant));
     } else {
       require(value->producer != nullptr, "%", value->id, " has no value yet");
       plan_node(*this, *value->producer);

@@ -15,7 +15,8 @@ std::vector<Number> bind_symbols(const Graph& graph, std::span<const Actual> act
           graph.inputs().size());
   std::vector<Number> symbols(graph.symbol_count());
   const auto bind = [&](const Expr& expr, const Number& value) {
-    if (const auto symbol = expr.as_symbol(); symbol && symbols[*symbol].index() == 0) symbols[*symbol] = value;
+    if (const auto symbol = expr.as_symbol(); symbol && symbols[*symbol].index() == 0)
+      symbols[*symbol] = value;
   };
   for (size_t i = 0; i < actuals.size(); ++i) {
     const Input& input = graph.inputs()[i];
@@ -63,8 +64,8 @@ class Planner final : private Planning {
 
  private:
   enum class Home : uint8_t {
-    caller,   // An input.
-    fixed,    // A constant or a derived weight.
+    caller,  // An input.
+    fixed,   // A constant or a derived weight.
     arena,
     host,     // Allocated by the host, because a foreign op or the caller will see it.
     foreign,  // The result of a foreign op.
@@ -98,7 +99,9 @@ class Planner final : private Planning {
     plan_.scratch_bytes = std::max(plan_.scratch_bytes, round_up(scratch_bytes, kAlignment));
   }
 
-  void record(const Value* value, Tensor tensor) override { tensors_[value->id] = std::move(tensor); }
+  void record(const Value* value, Tensor tensor) override {
+    tensors_[value->id] = std::move(tensor);
+  }
 
   int add_buffer(Home home, int64_t bytes = 0) {
     buffers_.push_back({home, {bytes, plan_.steps.size(), plan_.steps.size()}});
@@ -116,11 +119,15 @@ class Planner final : private Planning {
     for (size_t i = 0; i < actuals.size(); ++i) {
       const Input& input = program_.graph().inputs()[i];
       const Actual& actual = actuals[i];
-      const Tensor tensor{{{actual.sizes.begin(), actual.sizes.end()}, {actual.strides.begin(), actual.strides.end()}},
-                          actual.dtype, {add_buffer(Home::caller), 0}};
+      const Tensor tensor{{{actual.sizes.begin(), actual.sizes.end()},
+                           {actual.strides.begin(), actual.strides.end()}},
+                          actual.dtype,
+                          {add_buffer(Home::caller), 0}};
       if (input.value == nullptr) continue;
-      if (!input.value->is_opaque() && (tensor.dtype != input.value->dtype() || tensor.sizes != sizes(input.value))) {
-        fail("input '", input.name, "' is ", tensor.dtype, tensor.sizes, ", expected ", describe(input.value->type));
+      if (!input.value->is_opaque() &&
+          (tensor.dtype != input.value->dtype() || tensor.sizes != sizes(input.value))) {
+        fail("input '", input.name, "' is ", tensor.dtype, tensor.sizes, ", expected ",
+             describe(input.value->type));
       }
       record(input.value, tensor);
     }
@@ -138,7 +145,8 @@ class Planner final : private Planning {
     ForeignCall call{&node, &program_.foreign_op(node)};
     for (const Value* input : node.inputs()) {
       Tensor tensor = read(input);
-      if (buffers_[tensor.address.buffer].home == Home::fixed) tensor = copy_of(tensor, Layout::dense(tensor.sizes, tensor.order()));
+      if (buffers_[tensor.address.buffer].home == Home::fixed)
+        tensor = copy_of(tensor, Layout::dense(tensor.sizes, tensor.order()));
       Home& home = buffers_[tensor.address.buffer].home;
       if (home == Home::arena) home = Home::host;
       call.inputs.push_back({input->is_opaque(), std::move(tensor)});
@@ -148,7 +156,8 @@ class Planner final : private Planning {
       if (!result->is_opaque()) {
         tensor.sizes = sizes(result);
         if (result->traced) tensor.strides = integers(result->traced->strides);
-        if (!result->traced || !tensor.is_dense()) tensor.strides = Layout::contiguous(tensor.sizes).strides;
+        if (!result->traced || !tensor.is_dense())
+          tensor.strides = Layout::contiguous(tensor.sizes).strides;
         buffers_.back().life.bytes = tensor.count() * size_of(tensor.dtype);
       }
       record(result, tensor);
@@ -172,9 +181,10 @@ class Planner final : private Planning {
     return tensor;
   }
 
-  /// output(x), for anything. A tensor may also have: `strides`, to be laid out with them; `storage`,
-  /// a number that it shares with the outputs that share its memory; `is_input`, to be left where
-  /// it is; and `view` = [sizes, strides, offset], for the caller to get that view of it.
+  /// output(x), for anything. A tensor may also have: `strides`, to be laid out with them;
+  /// `storage`, a number that it shares with the outputs that share its memory; `is_input`, to be
+  /// left where it is; and `view` = [sizes, strides, offset], for the caller to get that view of
+  /// it.
   void add_output(const Node& node) {
     if (node["x"].get<Value*>() == nullptr) return plan_.outputs.push_back({.other = node["x"]});
     const Value* value = node["x"].value();
@@ -187,7 +197,8 @@ class Planner final : private Planning {
       tensor = shared_[storage->integer()];
     } else {
       const Argument* strides = node.find("strides");
-      tensor = own(value, strides != nullptr ? integers(strides->shape()) : Layout::contiguous(sizes(value)).strides);
+      tensor = own(value, strides != nullptr ? integers(strides->shape())
+                                             : Layout::contiguous(sizes(value)).strides);
       if (storage != nullptr) shared_[storage->integer()] = tensor;
     }
     Buffer& buffer = buffers_[tensor.address.buffer];
@@ -200,7 +211,8 @@ class Planner final : private Planning {
               "a result reaches outside its memory");
       tensor = tensor.view(layout, offset);
     }
-    plan_.outputs.push_back({Held{value->is_opaque(), std::move(tensor)}, {},
+    plan_.outputs.push_back({Held{value->is_opaque(), std::move(tensor)},
+                             {},
                              buffer.home != Home::host && !is_input && storage == nullptr});
   }
 
@@ -214,7 +226,8 @@ class Planner final : private Planning {
         lifetimes.push_back(buffer.life);
         continue;
       }
-      if (buffer.home == Home::host) plan_.steps[buffer.life.first].allocations.emplace_back(i, buffer.life.bytes);
+      if (buffer.home == Home::host)
+        plan_.steps[buffer.life.first].allocations.emplace_back(i, buffer.life.bytes);
       if (!buffer.is_output) plan_.steps[buffer.life.last].releases.push_back(i);
     }
     const ArenaLayout arena = lay_out_arena(lifetimes);
@@ -233,7 +246,8 @@ class Planner final : private Planning {
 
 }  // namespace
 
-Plan::Plan(const Program& program, std::span<const Actual> inputs) : symbols(bind_symbols(program.graph(), inputs)) {
+Plan::Plan(const Program& program, std::span<const Actual> inputs)
+    : symbols(bind_symbols(program.graph(), inputs)) {
   Planner(program, *this).build(inputs);
 }
 

@@ -18,12 +18,15 @@ std::vector<Program::Derived> find_derived(const Graph& graph) {
   std::vector<Program::Derived> derived;
   for (const Node& node : graph.nodes()) {
     const auto inputs = node.inputs();
-    const auto known = [&](const Value* value) { return value->constant || sources.contains(value); };
+    const auto known = [&](const Value* value) {
+      return value->constant || sources.contains(value);
+    };
     if (!std::ranges::all_of(inputs, known) || !is_static(node)) continue;
     std::set<size_t> all;
     for (const Value* input : inputs) all.insert(sources[input].begin(), sources[input].end());
     for (const Value* result : node.results) sources[result] = all;
-    if (node.op == "pack_filters" && !all.empty()) derived.push_back({node.result(), {all.begin(), all.end()}});
+    if (node.op == "pack_filters" && !all.empty())
+      derived.push_back({node.result(), {all.begin(), all.end()}});
   }
   return derived;
 }

@@ -27,10 +27,12 @@ class Caller {
   static inline std::atomic<int> count_{0};
 };
 
-void place_buffers(const Plan& plan, std::span<const Actual> inputs, const Weights* weights, Frame& frame) {
+void place_buffers(const Plan& plan, std::span<const Actual> inputs, const Weights* weights,
+                   Frame& frame) {
   frame.buffers.assign(plan.buffer_count, nullptr);
   for (size_t i = 0; i < inputs.size(); ++i) frame.buffers[i] = inputs[i].data;
-  for (const auto& [buffer, offset] : plan.in_arena) frame.buffers[buffer] = frame.memory() + offset;
+  for (const auto& [buffer, offset] : plan.in_arena)
+    frame.buffers[buffer] = frame.memory() + offset;
   for (const auto& [buffer, data] : plan.in_constants) frame.buffers[buffer] = data;
   for (const auto& [buffer, index] : plan.in_weights) {
     if (weights == nullptr) fail("the program needs its derived weights");
@@ -39,8 +41,10 @@ void place_buffers(const Plan& plan, std::span<const Actual> inputs, const Weigh
 }
 
 void run_step(const Plan::Step& step, const Resources& resources, Frame& frame, const Team& team) {
-  const auto start = resources.profile != nullptr ? Profile::Clock::now() : Profile::Clock::time_point();
-  for (const auto& [buffer, bytes] : step.allocations) frame.buffers[buffer] = resources.host.allocate(buffer, bytes);
+  const auto start =
+      resources.profile != nullptr ? Profile::Clock::now() : Profile::Clock::time_point();
+  for (const auto& [buffer, bytes] : step.allocations)
+    frame.buffers[buffer] = resources.host.allocate(buffer, bytes);
   try {
     if (step.foreign) {
       step.foreign->op->run(*step.foreign, resources.host, frame.buffers, frame.symbols);
@@ -51,7 +55,8 @@ void run_step(const Plan::Step& step, const Resources& resources, Frame& frame, 
     throw NodeError(step.node->path, step.node->op, error.what());
   }
   for (const int buffer : step.releases) resources.host.release(buffer);
-  if (resources.profile != nullptr) resources.profile->add(*step.node, start, Profile::Clock::now());
+  if (resources.profile != nullptr)
+    resources.profile->add(*step.node, start, Profile::Clock::now());
 }
 
 }  // namespace

@@ -14,7 +14,8 @@ void visit_origin(const Actual& source, const Visit& visit) {
 
 }  // namespace
 
-bool Weights::is_current(const Entry& entry, const Program::Derived& derived, std::span<const Actual> inputs) {
+bool Weights::is_current(const Entry& entry, const Program::Derived& derived,
+                         std::span<const Actual> inputs) {
   size_t at = 0;
   bool same = true;
   for (const size_t source : derived.sources) {
@@ -26,8 +27,10 @@ bool Weights::is_current(const Entry& entry, const Program::Derived& derived, st
   return same;
 }
 
-std::shared_ptr<const Weights> Weights::refresh(const Program& program, std::span<const Actual> inputs,
-                                                std::shared_ptr<const Weights> previous, ThreadPool& pool) {
+std::shared_ptr<const Weights> Weights::refresh(const Program& program,
+                                                std::span<const Actual> inputs,
+                                                std::shared_ptr<const Weights> previous,
+                                                ThreadPool& pool) {
   std::shared_ptr<Weights> fresh;
   for (size_t i = 0; i < program.derived().size(); ++i) {
     const Program::Derived& derived = program.derived()[i];
@@ -42,7 +45,8 @@ std::shared_ptr<const Weights> Weights::refresh(const Program& program, std::spa
     for (const size_t source : derived.sources) {
       const Actual& actual = inputs[source];
       evaluator.provide(program.graph().inputs()[source].value,
-                        {{actual.sizes.begin(), actual.sizes.end()}, {actual.strides.begin(), actual.strides.end()}},
+                        {{actual.sizes.begin(), actual.sizes.end()},
+                         {actual.strides.begin(), actual.strides.end()}},
                         actual.data);
       visit_origin(actual, [&](int64_t word) { entry.origin.push_back(word); });
     }

@@ -14,8 +14,10 @@ class Weights {
  public:
   /// `previous`, which may be null, if it is still current; otherwise a new snapshot that shares
   /// whatever has not changed.
-  static std::shared_ptr<const Weights> refresh(const Program& program, std::span<const Actual> inputs,
-                                                std::shared_ptr<const Weights> previous, ThreadPool& pool);
+  static std::shared_ptr<const Weights> refresh(const Program& program,
+                                                std::span<const Actual> inputs,
+                                                std::shared_ptr<const Weights> previous,
+                                                ThreadPool& pool);
 
   std::byte* data(size_t index) const { return entries_[index].memory->data(); }
   int64_t bytes() const;
@@ -26,7 +28,8 @@ class Weights {
     std::vector<int64_t> origin;  // Each source's stamp, address and strides.
   };
 
-  static bool is_current(const Entry& entry, const Program::Derived& derived, std::span<const Actual> inputs);
+  static bool is_current(const Entry& entry, const Program::Derived& derived,
+                         std::span<const Actual> inputs);
 
   std::vector<Entry> entries_;
 };

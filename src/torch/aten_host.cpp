@@ -24,7 +24,8 @@ std::optional<DType> from_torch(c10::ScalarType type) {
 
 std::byte* AtenHost::allocate(int buffer, int64_t bytes) {
   Slot& slot = slots_[buffer];
-  slot = {c10::Storage(c10::Storage::use_byte_size_t(), bytes, c10::GetCPUAllocator(), /*resizable=*/true)};
+  slot = {c10::Storage(c10::Storage::use_byte_size_t(), bytes, c10::GetCPUAllocator(),
+                       /*resizable=*/true)};
   return static_cast<std::byte*>(slot.storage.mutable_data());
 }
 
@@ -40,11 +41,11 @@ c10::IValue AtenHost::get(const Held& held) const {
   const Tensor& view = held.tensor;
   const Slot& slot = slots_[view.address.buffer];
   if (held.opaque) return slot.opaque;
-  auto tensor = at::detail::make_tensor<c10::TensorImpl>(c10::Storage(slot.storage),
-                                                         c10::DispatchKeySet(c10::DispatchKey::CPU),
-                                                         c10::scalarTypeToTypeMeta(to_torch(view.dtype)));
-  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(view.sizes, view.strides,
-                                                      (slot.start + view.address.bytes) / size_of(view.dtype));
+  auto tensor = at::detail::make_tensor<c10::TensorImpl>(
+      c10::Storage(slot.storage), c10::DispatchKeySet(c10::DispatchKey::CPU),
+      c10::scalarTypeToTypeMeta(to_torch(view.dtype)));
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(
+      view.sizes, view.strides, (slot.start + view.address.bytes) / size_of(view.dtype));
   return tensor;
 }
 

@@ -12,12 +12,14 @@ namespace {
 
 c10::OperatorHandle find_op(const std::string& op) {
   // An opaque tensor's strides are not planned, so a view of one may have to copy.
-  const std::string name = op == "aten.view.default" || op == "aten._unsafe_view.default" ? "aten.reshape.default" : op;
+  const std::string name =
+      op == "aten.view.default" || op == "aten._unsafe_view.default" ? "aten.reshape.default" : op;
   const size_t first = name.find('.');
   const size_t last = name.rfind('.');
   const std::string overload = name.substr(last + 1);
   const auto handle = c10::Dispatcher::singleton().findSchema(
-      {name.substr(0, first) + "::" + name.substr(first + 1, last - first - 1), overload == "default" ? "" : overload});
+      {name.substr(0, first) + "::" + name.substr(first + 1, last - first - 1),
+       overload == "default" ? "" : overload});
   if (!handle) fail("ATen's dispatcher has no such op");
   require(!handle->schema().is_mutable(), "it writes to its arguments");
   return *handle;
@@ -26,10 +28,8 @@ c10::OperatorHandle find_op(const std::string& op) {
 c10::IValue from_name(const std::string& name, const c10::Type& type) {
   using c10::MemoryFormat;
   switch (type.kind()) {
-    case c10::TypeKind::ScalarTypeType:
-      return c10::getStringToDtypeMap().at(name);
-    case c10::TypeKind::DeviceObjType:
-      return c10::Device(name);
+    case c10::TypeKind::ScalarTypeType: return c10::getStringToDtypeMap().at(name);
+    case c10::TypeKind::DeviceObjType: return c10::Device(name);
     case c10::TypeKind::LayoutType:
       require(name == "strided", "the layout ", name, " is not supported");
       return c10::kStrided;
@@ -38,8 +38,7 @@ c10::IValue from_name(const std::string& name, const c10::Type& type) {
              : name == "channels_last"   ? MemoryFormat::ChannelsLast
              : name == "preserve_format" ? MemoryFormat::Preserve
                                          : MemoryFormat::ChannelsLast3d;
-    default:
-      return name;
+    default: return name;
   }
 }
 
@@ -52,16 +51,12 @@ c10::IValue from_scalar(const c10::Scalar& number, const c10::Type& type) {
       return tensor;
     }
     case c10::TypeKind::FloatType:
-    case c10::TypeKind::SymFloatType:
-      return number.toDouble();
+    case c10::TypeKind::SymFloatType: return number.toDouble();
     case c10::TypeKind::BoolType:
-    case c10::TypeKind::SymBoolType:
-      return number.toBool();
+    case c10::TypeKind::SymBoolType: return number.toBool();
     case c10::TypeKind::IntType:
-    case c10::TypeKind::SymIntType:
-      return number.toLong();
-    default:
-      return number;
+    case c10::TypeKind::SymIntType: return number.toLong();
+    default: return number;
   }
 }
 
@@ -72,12 +67,14 @@ class Converter {
       : next_(call.inputs.begin()), host_(host), symbols_(symbols) {}
 
   /// `plain` is the type with enums as integers and no symbolic types; lists are made of it.
-  c10::IValue convert(const Argument& argument, const c10::TypePtr& type, const c10::TypePtr& plain) {
+  c10::IValue convert(const Argument& argument, const c10::TypePtr& type,
+                      const c10::TypePtr& plain) {
     if (const auto* optional = type->castRaw<c10::OptionalType>()) {
       if (argument.none()) return {};
       return convert(argument, optional->getElementType(), plain->containedType(0));
     }
-    if (argument.none()) return type->kind() == c10::TypeKind::TensorType ? at::Tensor() : c10::IValue();
+    if (argument.none())
+      return type->kind() == c10::TypeKind::TensorType ? at::Tensor() : c10::IValue();
     if (argument.get<Value*>() != nullptr) return host_.get(*next_++);
     if (const auto* name = argument.get<std::string>()) return from_name(*name, *type);
     if (const auto* flag = argument.get<bool>()) return from_scalar(*flag, *type);
@@ -103,12 +100,9 @@ class Converter {
 
 Number bound_value(const Binding& binding, const c10::IValue& result) {
   switch (binding.source) {
-    case Binding::Source::size:
-      return result.toTensor().size(binding.dim);
-    case Binding::Source::stride:
-      return result.toTensor().stride(binding.dim);
-    case Binding::Source::offset:
-      return result.toTensor().storage_offset();
+    case Binding::Source::size: return result.toTensor().size(binding.dim);
+    case Binding::Source::stride: return result.toTensor().stride(binding.dim);
+    case Binding::Source::offset: return result.toTensor().storage_offset();
     default:
       return result.isDouble() ? Number(result.toDouble()) : Number(result.toScalar().toLong());
   }
@@ -116,10 +110,12 @@ Number bound_value(const Binding& binding, const c10::IValue& result) {
 
 /// The result with the layout that the plan counts on, whatever ATen chose.
 at::Tensor as_planned(const at::Tensor& result, const Tensor& planned) {
-  require(result.defined() && result.is_cpu() && result.layout() == c10::kStrided, "a result is not a dense CPU tensor");
+  require(result.defined() && result.is_cpu() && result.layout() == c10::kStrided,
+          "a result is not a dense CPU tensor");
   const Layout layout{result.sizes().vec(), result.strides().vec()};
-  require(result.scalar_type() == to_torch(planned.dtype) && layout.sizes == planned.sizes, "it returned ",
-          result.scalar_type(), layout.sizes, " where capture saw ", planned.dtype, planned.sizes);
+  require(result.scalar_type() == to_torch(planned.dtype) && layout.sizes == planned.sizes,
+          "it returned ", result.scalar_type(), layout.sizes, " where capture saw ", planned.dtype,
+          planned.sizes);
   if (layout.same_as(planned) && !result.is_neg() && !result._is_zerotensor()) return result;
   return at::empty_strided(planned.sizes, planned.strides, result.options()).copy_(result);
 }
@@ -127,23 +123,27 @@ at::Tensor as_planned(const at::Tensor& result, const Tensor& planned) {
 class AtenOp final : public ForeignOp {
  public:
   explicit AtenOp(const Node& node) : handle_(find_op(node.op)) {
-    require(node.arguments().size() == handle_.schema().arguments().size(), "its arguments do not match its schema");
+    require(node.arguments().size() == handle_.schema().arguments().size(),
+            "its arguments do not match its schema");
   }
 
-  void run(const ForeignCall& call, Host& any_host, std::span<std::byte*> buffers, std::span<Number> symbols) const override {
+  void run(const ForeignCall& call, Host& any_host, std::span<std::byte*> buffers,
+           std::span<Number> symbols) const override {
     auto& host = static_cast<AtenHost&>(any_host);
     const Node& node = *call.node;
     const std::vector<c10::IValue> results = invoke(node, Converter(call, host, symbols));
-    require(results.size() == call.results.size(), "it returned ", results.size(), " results where capture saw ",
-            call.results.size());
-    for (const Binding& binding : node.bindings) symbols[binding.symbol] = bound_value(binding, results[binding.result]);
+    require(results.size() == call.results.size(), "it returned ", results.size(),
+            " results where capture saw ", call.results.size());
+    for (const Binding& binding : node.bindings)
+      symbols[binding.symbol] = bound_value(binding, results[binding.result]);
     for (size_t i = 0; i < results.size(); ++i) {
       if (node.results[i]->uses.empty()) continue;
       const Tensor& planned = call.results[i].tensor;
       if (call.results[i].opaque) {
         host.hold_opaque(planned.address.buffer, results[i]);
       } else {
-        buffers[planned.address.buffer] = host.hold_memory(planned.address.buffer, as_planned(results[i].toTensor(), planned));
+        buffers[planned.address.buffer] =
+            host.hold_memory(planned.address.buffer, as_planned(results[i].toTensor(), planned));
       }
     }
   }
@@ -155,7 +155,8 @@ class AtenOp final : public ForeignOp {
     torch::jit::Stack stack;
     stack.reserve(parameters.size());
     for (size_t i = 0; i < parameters.size(); ++i) {
-      stack.push_back(arguments.convert(node.arguments()[i].second, parameters[i].real_type(), parameters[i].type()));
+      stack.push_back(arguments.convert(node.arguments()[i].second, parameters[i].real_type(),
+                                        parameters[i].type()));
     }
     // Capture has already put autocast's conversions into the graph.
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
@@ -183,6 +184,8 @@ class AtenOp final : public ForeignOp {
 
 }  // namespace
 
-std::unique_ptr<const ForeignOp> make_aten_op(const Node& node) { return std::make_unique<AtenOp>(node); }
+std::unique_ptr<const ForeignOp> make_aten_op(const Node& node) {
+  return std::make_unique<AtenOp>(node);
+}
 
 }  // namespace strop

@@ -34,7 +34,8 @@ Watcher& watcher_of(const c10::Storage& storage) {
     std::erase_if(watchers, [](const auto& entry) { return entry.second.storage.expired(); });
     sweep_at = 2 * watchers.size() + 64;
   }
-  return watchers.emplace(storage.unsafeGetStorageImpl(), Watcher{storage.getWeakStorageImpl()}).first->second;
+  return watchers.emplace(storage.unsafeGetStorageImpl(), Watcher{storage.getWeakStorageImpl()})
+      .first->second;
 }
 
 bool is_in_private_file_mapping(const void* address) {
@@ -46,7 +47,8 @@ bool is_in_private_file_mapping(const void* address) {
     std::string permissions;
     std::string ignored;
     uint64_t inode = 0;
-    std::istringstream(line) >> std::hex >> begin >> dash >> end >> permissions >> ignored >> ignored >> std::dec >> inode;
+    std::istringstream(line) >> std::hex >> begin >> dash >> end >> permissions >> ignored >>
+        ignored >> std::dec >> inode;
     const auto at = reinterpret_cast<uintptr_t>(address);
     if (begin <= at && at < end) return permissions.ends_with('p') && inode != 0;
   }
@@ -55,8 +57,9 @@ bool is_in_private_file_mapping(const void* address) {
 
 /// Memory that numpy or a buffer lent to torch; its owner may write to it.
 bool is_borrowed(const c10::DataPtr& memory) {
-  static const c10::DeleterFnPtr kBorrowed =
-      c10::InefficientStdFunctionContext::makeDataPtr(nullptr, [](void*) {}, c10::kCPU).get_deleter();
+  static const c10::DeleterFnPtr kBorrowed = c10::InefficientStdFunctionContext::makeDataPtr(
+                                                 nullptr, [](void*) {}, c10::kCPU)
+                                                 .get_deleter();
   return memory.get_deleter() == kBorrowed;
 }
 
@@ -66,7 +69,8 @@ const char* thread_needs_eager() {
   using c10::DispatchKey;
   const c10::DispatchKeySet active = c10::impl::tls_local_dispatch_key_set().included_;
   if (active.has(DispatchKey::Tracer)) return "torch.jit is tracing";
-  if (active.has(DispatchKey::FuncTorchDynamicLayerFrontMode)) return "a torch.func transform is active";
+  if (active.has(DispatchKey::FuncTorchDynamicLayerFrontMode))
+    return "a torch.func transform is active";
   if (c10::impl::TorchDispatchModeTLS::stack_len() > 0 || active.has(DispatchKey::PreDispatch) ||
       active.has(DispatchKey::Functionalize)) {
     return "a dispatch mode is active";
@@ -76,14 +80,16 @@ const char* thread_needs_eager() {
 
 bool is_plain_cpu_tensor(const at::Tensor& tensor) {
   using c10::DispatchKey;
-  constexpr c10::DispatchKeySet kPlain({DispatchKey::CPU, DispatchKey::ADInplaceOrView, DispatchKey::AutogradCPU, DispatchKey::AutocastCPU});
+  constexpr c10::DispatchKeySet kPlain({DispatchKey::CPU, DispatchKey::ADInplaceOrView,
+                                        DispatchKey::AutogradCPU, DispatchKey::AutocastCPU});
   return kPlain.isSupersetOf(tensor.key_set()) && tensor.is_cpu() &&
          (tensor.storage().data() != nullptr || tensor.numel() == 0);
 }
 
 void take_out_of_file(const at::Tensor& parameter) {
   c10::StorageImpl& storage = *parameter.storage().unsafeGetStorageImpl();
-  if (storage.resizable() || cow::has_simple_data_ptr(storage) || is_borrowed(storage.data_ptr())) return;
+  if (storage.resizable() || cow::has_simple_data_ptr(storage) || is_borrowed(storage.data_ptr()))
+    return;
   Watcher& watcher = watcher_of(parameter.storage());
   if (watcher.unmovable == storage.data()) return;
   if (!is_in_private_file_mapping(storage.data())) {
@@ -106,7 +112,8 @@ uint64_t watch(const at::Tensor& parameter) {
   Watcher& watcher = watcher_of(parameter.storage());
   const bool marked = cow::is_cow_data_ptr(storage.data_ptr());
   if (!marked || storage.data_ptr().get_context() != watcher.mark) {
-    if (!marked && (!cow::has_simple_data_ptr(storage) || !cow::lazy_clone_storage(storage))) return 0;
+    if (!marked && (!cow::has_simple_data_ptr(storage) || !cow::lazy_clone_storage(storage)))
+      return 0;
     watcher.mark = storage.data_ptr().get_context();
     watcher.generation = ++generations;
   }

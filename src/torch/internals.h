@@ -18,8 +18,8 @@ bool is_plain_cpu_tensor(const at::Tensor& tensor);
 /// A number that changes whenever the parameter's elements may have; zero if there is no telling.
 ///
 /// Version counters miss writes through `.data` and by fused optimizers. So the storage is marked
-/// copy-on-write with no other owner: torch clears that mark, without copying, whenever anything asks
-/// to write. Shared memory and memory that numpy can reach are never marked.
+/// copy-on-write with no other owner: torch clears that mark, without copying, whenever anything
+/// asks to write. Shared memory and memory that numpy can reach are never marked.
 uint64_t watch(const at::Tensor& parameter);
 
 /// Clears the mark.

@@ -18,7 +18,8 @@ c10::IValue to_ivalue(const Argument& argument, std::span<const Number> symbols)
   if (const auto* flag = argument.get<bool>()) return *flag;
   if (const auto* real = argument.get<double>()) return *real;
   const Number number = argument.expr().evaluate(symbols);
-  return std::holds_alternative<double>(number) ? c10::IValue(as_real(number)) : c10::IValue(as_integer(number));
+  return std::holds_alternative<double>(number) ? c10::IValue(as_real(number))
+                                                : c10::IValue(as_integer(number));
 }
 
 }  // namespace
@@ -46,19 +47,23 @@ void Invocation::add(const at::Tensor& given) {
     return;
   }
   const auto dtype = from_torch(given.scalar_type());
-  if (!dtype || !is_plain_cpu_tensor(given)) fail("input '", input.name, "' is not a plain CPU tensor");
+  if (!dtype || !is_plain_cpu_tensor(given))
+    fail("input '", input.name, "' is not a plain CPU tensor");
   const at::Tensor* tensor = &given;
   if (!is_aligned(given)) {
     if (input.is_parameter) take_out_of_file(given);
     if (!is_aligned(given)) tensor = &aligned_.emplace_back(given.detach().clone());
   }
-  actuals_.push_back({.data = host_.hold_memory(buffer, *tensor), .dtype = *dtype,
-                      .sizes = tensor->sizes(), .strides = tensor->strides()});
+  actuals_.push_back({.data = host_.hold_memory(buffer, *tensor),
+                      .dtype = *dtype,
+                      .sizes = tensor->sizes(),
+                      .strides = tensor->strides()});
   tensors_.push_back(&given);
 }
 
 void Invocation::add(Number number) {
-  require(next_input().value == nullptr, "input '", next_input().name, "' is a number, expected a tensor");
+  require(next_input().value == nullptr, "input '", next_input().name,
+          "' is a number, expected a tensor");
   actuals_.push_back({.number = number});
   tensors_.push_back(nullptr);
 }
@@ -75,7 +80,8 @@ void Invocation::prepare(Ledger& ledger) {
       const at::Tensor& parameter = *tensors_[source];
       actuals_[source].stamp = watch(parameter);
       // Watching may have moved it.
-      if (is_aligned(parameter)) actuals_[source].data = host_.hold_memory(static_cast<int>(source), parameter);
+      if (is_aligned(parameter))
+        actuals_[source].data = host_.hold_memory(static_cast<int>(source), parameter);
       if (first == nullptr) first = &parameter;
     }
   }

@@ -12,7 +12,8 @@ bool same(const std::weak_ptr<const Executable>& a, const std::shared_ptr<const 
 }  // namespace
 
 void Ledger::note(const std::shared_ptr<const Executable>& executable) {
-  if (std::ranges::any_of(executables_, [&](const auto& known) { return same(known, executable); })) return;
+  if (std::ranges::any_of(executables_, [&](const auto& known) { return same(known, executable); }))
+    return;
   std::erase_if(executables_, [](const auto& known) { return known.expired(); });
   executables_.push_back(executable);
 }
@@ -25,13 +26,16 @@ std::vector<std::shared_ptr<const Executable>> Ledger::executables() const {
   return all;
 }
 
-std::shared_ptr<const Weights>& Ledger::weights(const std::shared_ptr<const Executable>& executable, const c10::Storage& first) {
+std::shared_ptr<const Weights>& Ledger::weights(const std::shared_ptr<const Executable>& executable,
+                                                const c10::Storage& first) {
   for (Kept& kept : kept_) {
-    if (same(kept.executable, executable) && kept.first._unsafe_get_target() == first.unsafeGetStorageImpl()) {
+    if (same(kept.executable, executable) &&
+        kept.first._unsafe_get_target() == first.unsafeGetStorageImpl()) {
       return kept.weights;
     }
   }
-  std::erase_if(kept_, [](const Kept& kept) { return kept.executable.expired() || kept.first.expired(); });
+  std::erase_if(kept_,
+                [](const Kept& kept) { return kept.executable.expired() || kept.first.expired(); });
   return kept_.emplace_back(Kept{executable, first.getWeakStorageImpl(), nullptr}).weights;
 }
 

@@ -13,8 +13,9 @@
 
 namespace strop {
 
-/// What belongs to one compiled module, since programs are shared between modules: its counters, and
-/// the weights derived from its parameters. Callers take turns; in Python, the GIL sees to that.
+/// What belongs to one compiled module, since programs are shared between modules: its counters,
+/// and the weights derived from its parameters. Callers take turns; in Python, the GIL sees to
+/// that.
 class Ledger {
  public:
   int64_t engine_calls = 0;
@@ -27,7 +28,8 @@ class Ledger {
 
   /// Where the snapshot is kept that `executable` derives from the parameters of which `first` is
   /// one. A module's layers may share a program, so the program alone does not identify it.
-  std::shared_ptr<const Weights>& weights(const std::shared_ptr<const Executable>& executable, const c10::Storage& first);
+  std::shared_ptr<const Weights>& weights(const std::shared_ptr<const Executable>& executable,
+                                          const c10::Storage& first);
   int64_t weight_bytes() const;
 
  private:

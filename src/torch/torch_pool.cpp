@@ -19,7 +19,9 @@ std::atomic<bool> forked{false};
 
 class TorchPool final : public ThreadPool {
  public:
-  int size() const override { return forked || at::in_parallel_region() ? 1 : at::get_num_threads(); }
+  int size() const override {
+    return forked || at::in_parallel_region() ? 1 : at::get_num_threads();
+  }
 
   void launch(int threads, FunctionRef<void(int)> body) override {
     if (!launched.load(std::memory_order_relaxed)) launched = true;

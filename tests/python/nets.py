@@ -5,6 +5,7 @@ from torch import nn
 
 import strop
 from oracle import check_call
+from strop._native import native
 
 
 class Block(nn.Module):
@@ -42,4 +43,5 @@ def warmed():
     model = strop.compile(Net().eval())
     for _ in range(3):
         check_call(model, image())
+    assert model._compiled_call_impl.shortcuts._shortcuts or not native.Witness.supported
     return model

@@ -23,9 +23,13 @@ def tensors_in(result):
     """Key-value caches count as their tensors."""
     found = []
     for leaf in tree_flatten(result)[0]:
-        caches = [getattr(leaf, name, leaf) for name in ("self_attention_cache", "cross_attention_cache")]
+        caches = [
+            getattr(leaf, name, leaf) for name in ("self_attention_cache", "cross_attention_cache")
+        ]
         if hasattr(caches[0], "layers"):
-            found += [t for cache in caches for layer in cache.layers for t in (layer.keys, layer.values)]
+            found += [
+                t for cache in caches for layer in cache.layers for t in (layer.keys, layer.values)
+            ]
         else:
             found.append(leaf)
     return found
@@ -41,7 +45,9 @@ def assert_same(actual, expected, tolerance=1e-5, least=1e-3):
         elif want.is_floating_point():
             finite = want[want.isfinite()].abs()
             scale = max(finite.max().item(), least) if finite.numel() else 1
-            torch.testing.assert_close(got, want, rtol=tolerance, atol=tolerance * scale, equal_nan=True)
+            torch.testing.assert_close(
+                got, want, rtol=tolerance, atol=tolerance * scale, equal_nan=True
+            )
         else:
             torch.testing.assert_close(got, want)
 
@@ -72,7 +78,9 @@ def check_call(model, *args, tolerance=1e-5, **kwargs):
 
 def check(function, *args, torch_ops=(), tolerance=1e-5):
     """Compiles a function or module, which leaves just `torch_ops` to torch. Returns the report."""
-    model = strop.compile(function.eval() if isinstance(function, nn.Module) else Function(function))
+    model = strop.compile(
+        function.eval() if isinstance(function, nn.Module) else Function(function)
+    )
     check_call(model, *args, tolerance=tolerance)
     report = strop.explain(model)
     assert set(report.torch_ops) == set(torch_ops), report

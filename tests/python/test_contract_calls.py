@@ -28,7 +28,10 @@ def test_strided_and_expanded_inputs():
 
 def test_keywords_and_nested_containers():
     def function(pair, *, options, scale=1):
-        return {"sum": [pair[0] + pair[1]["x"] * scale], "rest": (options["name"], None, len(pair[0]))}
+        return {
+            "sum": [pair[0] + pair[1]["x"] * scale],
+            "rest": (options["name"], None, len(pair[0])),
+        }
 
     model = strop.compile(Function(function))
     for size in (2, 3, 4):
@@ -68,7 +71,9 @@ def test_a_mutated_input_that_overlaps_another():
     model = strop.compile(Function(function))
     for overlap in (False, True):
         x = torch.zeros(4)
-        assert model(x[:3], x[1:] if overlap else torch.zeros(3)).tolist() == [2 * overlap] * 2 + [0]
+        assert model(x[:3], x[1:] if overlap else torch.zeros(3)).tolist() == [2 * overlap] * 2 + [
+            0
+        ]
         assert x.tolist() == [1, 1, 1, 0]
     report = strop.explain(model)
     assert (report.engine_calls, report.eager_calls) == (1, 1)
@@ -97,7 +102,13 @@ def test_a_wholly_masked_row(attend, queries, hidden):
     mask = torch.zeros(2, 1, queries, 20)
     mask[0, 0, 0] = hidden
     mask[1, 0, :, 7:] = hidden
-    check(attend, torch.randn(2, 3, queries, 16), torch.randn(2, 3, 20, 16), torch.randn(2, 3, 20, 16), mask)
+    check(
+        attend,
+        torch.randn(2, 3, queries, 16),
+        torch.randn(2, 3, 20, 16),
+        torch.randn(2, 3, 20, 16),
+        mask,
+    )
 
 
 LAYERS = {
@@ -108,7 +119,9 @@ LAYERS = {
     "linear": lambda: nn.Sequential(nn.Linear(16, 24), nn.ReLU()),
     "norm": lambda: nn.LayerNorm(16),
     "softmax": lambda: nn.Softmax(-1),
-    "attention": lambda: Function(lambda x: F.scaled_dot_product_attention(x.sign(), x.sign(), x, is_causal=True)),
+    "attention": lambda: Function(
+        lambda x: F.scaled_dot_product_attention(x.sign(), x.sign(), x, is_causal=True)
+    ),
 }
 
 
@@ -183,9 +196,22 @@ def test_a_kept_result_stays_intact():
 
 
 RESULTS = {
-    "copies": lambda x: (x.clone(), x.clone(), x * 1, x.sin(), x.sin(), torch.zeros(3), torch.zeros(3)),
+    "copies": lambda x: (
+        x.clone(),
+        x.clone(),
+        x * 1,
+        x.sin(),
+        x.sin(),
+        torch.zeros(3),
+        torch.zeros(3),
+    ),
     "views of an input": lambda x: (x, x.t(), x[1], x + 1),
-    "views of a result": lambda x: (*(x + 1).chunk(2), (x * 2).t(), x.cos()[:, 0], x.sum().expand(3)),
+    "views of a result": lambda x: (
+        *(x + 1).chunk(2),
+        (x * 2).t(),
+        x.cos()[:, 0],
+        x.sum().expand(3),
+    ),
     "a view by torch of a copy": lambda x: (x.clone().view(torch.int32), x + 1),
     "a convolution": lambda x: (F.conv2d(x.expand(2, 4, 4, 4), torch.ones(3, 4, 2, 2)),),
 }
@@ -195,7 +221,10 @@ RESULTS = {
 def test_results_have_eagers_strides_and_share_memory_as_eagers_do(kind):
     def facts(tensors):
         memory = [tensor.untyped_storage().data_ptr() for tensor in tensors]
-        return [(memory.index(at), t.stride(), t.storage_offset()) for at, t in zip(memory, tensors, strict=True)]
+        return [
+            (memory.index(at), t.stride(), t.storage_offset())
+            for at, t in zip(memory, tensors, strict=True)
+        ]
 
     x = torch.randn(6, 4)[2:]
     model = strop.compile(Function(RESULTS[kind]))

@@ -34,7 +34,9 @@ def looks(model):
     }
 
 
-@pytest.mark.parametrize("make", [Net, lambda: nn.Sequential(Block(), nn.ReLU(), nn.Conv2d(16, 2, 1))])
+@pytest.mark.parametrize(
+    "make", [Net, lambda: nn.Sequential(Block(), nn.ReLU(), nn.Conv2d(16, 2, 1))]
+)
 def test_looks_the_same(make):
     model = make().eval()
     before = looks(model)
@@ -93,14 +95,18 @@ class Negate(nn.ReLU):
 
 CHANGES = {
     "replace a child": lambda m: setattr(m.block, "act", nn.Tanh()),
-    "replace a child by its like": lambda m: setattr(m.block, "conv", nn.Conv2d(16, 16, 3, padding=1)),
+    "replace a child by its like": lambda m: setattr(
+        m.block, "conv", nn.Conv2d(16, 16, 3, padding=1)
+    ),
     "add an adapter": lambda m: setattr(m, "head", Adapter(m.head)),
     "change an attribute": lambda m: setattr(m, "gain", -3.0),
     "change a child's attribute": lambda m: setattr(m.block.norm, "eps", 0.5),
     "change an item of a list": lambda m: m.shifts.__setitem__(0, 5),
     "switch one child's mode": lambda m: m.block.norm.train(),
     "remove a bias": lambda m: setattr(m.head, "bias", None),
-    "parametrize": lambda m: nn.utils.parametrize.register_parametrization(m.block.conv, "weight", Doubled()),
+    "parametrize": lambda m: nn.utils.parametrize.register_parametrization(
+        m.block.conv, "weight", Doubled()
+    ),
     "patch an instance's forward": lambda m: setattr(m.block.act, "forward", torch.sin),
     "change a child's class": lambda m: setattr(m.block.act, "__class__", Negate),
     "change the memory format": lambda m: m.to(memory_format=torch.channels_last),
@@ -127,7 +133,9 @@ def test_follows_a_change_to_a_class(monkeypatch):
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
 def test_follows_a_cast(dtype):
     model = warmed()
-    check_call(model.to(dtype), image().to(dtype), tolerance=1e-2 if dtype == torch.bfloat16 else 1e-5)
+    check_call(
+        model.to(dtype), image().to(dtype), tolerance=1e-2 if dtype == torch.bfloat16 else 1e-5
+    )
     check_call(model.float(), image())
 
 
@@ -181,7 +189,9 @@ def through_torch_save(model):
     return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m)), through_torch_save])
+@pytest.mark.parametrize(
+    "duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m)), through_torch_save]
+)
 @pytest.mark.parametrize("make", [Net, lambda: nn.GRU(8, 4)])
 def test_a_copy_is_plain_and_independent(duplicate, make):
     model = strop.compile(make().eval())

@@ -74,7 +74,9 @@ def call_in_child(model, x, expected):
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_forked_child_runs_on_the_engine():
     model, x = strop.compile(nn.Linear(512, 512)), torch.randn(256, 512)
-    child = multiprocessing.get_context("fork").Process(target=call_in_child, args=(model, x, model(x)), daemon=True)
+    child = multiprocessing.get_context("fork").Process(
+        target=call_in_child, args=(model, x, model(x)), daemon=True
+    )
     child.start()
     child.join(120)
     assert child.exitcode == 0

@@ -33,7 +33,11 @@ def expect_change(model, change):
 def rebind(model, name, tensor):
     path, _, leaf = name.rpartition(".")
     fresh = torch.randn_like(tensor)
-    setattr(model.get_submodule(path), leaf, nn.Parameter(fresh) if isinstance(tensor, nn.Parameter) else fresh)
+    setattr(
+        model.get_submodule(path),
+        leaf,
+        nn.Parameter(fresh) if isinstance(tensor, nn.Parameter) else fresh,
+    )
 
 
 def step_fused(_model, _name, tensor):

@@ -25,11 +25,15 @@ def test_two_captures_serve_a_stream_of_shapes_in_bounded_memory():
     assert len(report.recompiles) == 1
     assert "size mismatch" in report.recompiles[0]
     assert native.pooled_bytes() <= 2 * memory
-    assert all(len(each.arena_bytes()) <= 32 for each in model._compiled_call_impl.ledger.executables())
+    assert all(
+        len(each.arena_bytes()) <= 32 for each in model._compiled_call_impl.ledger.executables()
+    )
 
 
 def test_sizes_of_zero_and_one():
-    model = strop.compile(nn.Sequential(nn.Embedding(9, 8), nn.LayerNorm(8), nn.Linear(8, 3), nn.Softmax(1)))
+    model = strop.compile(
+        nn.Sequential(nn.Embedding(9, 8), nn.LayerNorm(8), nn.Linear(8, 3), nn.Softmax(1))
+    )
     for _ in range(2):
         for batch in (3, 1, 0, 5):
             for length in (4, 0, 1, 6):
@@ -58,7 +62,10 @@ def test_many_models_of_one_container_class_all_reach_the_engine():
 
 
 def test_state_that_changes_on_every_call_stops_being_captured():
-    model, plain = strop.compile(Function(lambda x, name: x + len(name))), Function(lambda x, name: x + len(name))
+    model, plain = (
+        strop.compile(Function(lambda x, name: x + len(name))),
+        Function(lambda x, name: x + len(name)),
+    )
     for count in range(20):
         assert_same(model(torch.ones(2), "x" * count), plain(torch.ones(2), "x" * count))
     report = strop.explain(model)

@@ -11,7 +11,12 @@ from oracle import Function
 
 def test_a_plain_module_has_an_empty_report():
     report = strop.explain(nn.Linear(2, 2))
-    assert (report.engine_calls, report.eager_calls, report.torch_ops, report.fusions) == (0, 0, {}, {})
+    assert (report.engine_calls, report.eager_calls, report.torch_ops, report.fusions) == (
+        0,
+        0,
+        {},
+        {},
+    )
 
 
 def test_covers_compiled_children_under_their_paths():
@@ -40,7 +45,9 @@ def test_times_modules_and_ops_and_writes_a_trace(tmp_path):
     assert seconds[""] >= seconds["1.block"] >= seconds["1.block.conv"] > 0
     report.write_trace(tmp_path / "trace.json")
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
-    assert [event["args"]["module"] for event in events if event["name"] == "linear"] == ["1.head"] * 2
+    assert [event["args"]["module"] for event in events if event["name"] == "linear"] == [
+        "1.head"
+    ] * 2
     assert sum(event["dur"] for event in events) == pytest.approx(seconds[""] * 1e6)
 
 

@@ -25,7 +25,9 @@ def test_an_op_without_a_kernel_runs_inside_the_program():
 
 
 def test_a_type_without_kernels_is_named():
-    report = check(lambda x: x.t().exp(), torch.randn(3, 4).double(), torch_ops={"aten.exp.default"})
+    report = check(
+        lambda x: x.t().exp(), torch.randn(3, 4).double(), torch_ops={"aten.exp.default"}
+    )
     assert "float64" in report.fallbacks[0][2]
 
 
@@ -33,13 +35,20 @@ def data_dependent(x):
     chosen = x[x > 0] * 2
     count = (x < 0).sum().item()
     torch._check(count >= 0)
-    return chosen, x.nonzero().float().sum(0) + 1, x.new_ones(count).cumsum(0), x.sin() * chosen.shape[0]
+    return (
+        chosen,
+        x.nonzero().float().sum(0) + 1,
+        x.new_ones(count).cumsum(0),
+        x.sin() * chosen.shape[0],
+    )
 
 
 @pytest.mark.parametrize("whole", [False, True])
 def test_sizes_that_depend_on_data(whole):
     model = strop.compile(Function(data_dependent))
-    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=whole, capture_scalar_outputs=whole):
+    with torch._dynamo.config.patch(
+        capture_dynamic_output_shape_ops=whole, capture_scalar_outputs=whole
+    ):
         for x in (torch.randn(3, 5), torch.randn(3, 5), -torch.rand(3, 5), torch.rand(3, 5)):
             check_call(model, x)
     report = strop.explain(model)
@@ -75,7 +84,10 @@ def test_a_graph_that_cannot_be_translated_runs_in_torch():
 
 
 def test_an_offset_into_an_inputs_memory_is_left_to_torch():
-    model, memory = strop.compile(Function(lambda x: x.as_strided((2,), (1,), 1) + 1)), torch.arange(9.0)
+    model, memory = (
+        strop.compile(Function(lambda x: x.as_strided((2,), (1,), 1) + 1)),
+        torch.arange(9.0),
+    )
     for start in (0, 3):
         assert model(memory[start : start + 4]).tolist() == [2, 3]
     assert "outside its operand" in str(strop.explain(model))

@@ -45,7 +45,11 @@ def as_function(op, sample):
         given = iter(tensors)
         filled = [next(given) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
         args, kwargs = tree_unflatten(filled, structure)
-        return [leaf for leaf in tree_flatten(op.op(*args, **kwargs))[0] if isinstance(leaf, torch.Tensor)]
+        return [
+            leaf
+            for leaf in tree_flatten(op.op(*args, **kwargs))[0]
+            if isinstance(leaf, torch.Tensor)
+        ]
 
     return function, [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
 

@@ -44,21 +44,37 @@ CASES = [
     ("elementwise", lambda x: (x > 0).int() * 3 // 2, lambda x: x + B.sin()),
     ("gemm_epilogue", lambda x: F.gelu(F.linear(x, W, B)) + x, shared(lambda x: x @ W, torch.relu)),
     ("gemm_epilogue", lambda x: F.silu(x @ W) * (x @ U), lambda x: (x[0] @ W) + x),
-    ("conv_epilogue", lambda x: F.conv1d(x, W[:5, :5, None]).relu() + x, lambda x: F.conv1d(x, W[:5, :5, None]) > 0),
+    (
+        "conv_epilogue",
+        lambda x: F.conv1d(x, W[:5, :5, None]).relu() + x,
+        lambda x: F.conv1d(x, W[:5, :5, None]) > 0,
+    ),
     ("merged_projections", lambda x: (F.linear(x, W, B), x @ U), lambda x: (x @ W, Y @ U)),
     ("merged_projections", lambda x: (x @ W, x @ U.t()), lambda x: x @ (x @ W)[0, :4].repeat(2, 1)),
     ("add_norm", lambda x: F.layer_norm(x + Y, [8], B), lambda x: F.layer_norm(x + B, [8])),
     ("add_norm", shared(lambda x: x + Y, rms), lambda x: F.layer_norm(x - Y, [8])),
     ("spelled_out_norm", rms, lambda x: rms(x, Y)),
-    ("spelled_out_norm", channels_first_norm, lambda x: x / (x.pow(2).sum(-1, keepdim=True) / 7 + 1).sqrt()),
+    (
+        "spelled_out_norm",
+        channels_first_norm,
+        lambda x: x / (x.pow(2).sum(-1, keepdim=True) / 7 + 1).sqrt(),
+    ),
     (
         "spelled_out_attention",
         lambda x: (x @ Y.mT / 3 + B[:5]).softmax(-1) @ Y,
         shared(lambda x: (x @ Y.mT).softmax(-1), lambda weights: weights @ Y),
     ),
-    ("spelled_out_attention", lambda x: (x @ Y.mT).softmax(-1) @ x, lambda x: ((x @ Y.mT + B[:5]) * 2).softmax(-1) @ x),
+    (
+        "spelled_out_attention",
+        lambda x: (x @ Y.mT).softmax(-1) @ x,
+        lambda x: ((x @ Y.mT + B[:5]) * 2).softmax(-1) @ x,
+    ),
     ("grouped_query_attention", lambda x: repeated_heads(x, 2), lambda x: repeated_heads(x, 1)),
-    ("embedding_sum", lambda x: pooled(IDS - 99) + x[:, 0], lambda x: F.embedding(IDS, W).sum(0) + x),
+    (
+        "embedding_sum",
+        lambda x: pooled(IDS - 99) + x[:, 0],
+        lambda x: F.embedding(IDS, W).sum(0) + x,
+    ),
     (
         "multi_table_pooling",
         lambda x: torch.stack([x[:, 0], pooled(IDS), F.embedding_bag(IDS, U, mode="max")], 1),
@@ -88,7 +104,9 @@ def test_a_very_long_chain_is_cut_into_several():
 
 
 @pytest.mark.parametrize("cell", [nn.LSTM, nn.GRU])
-@pytest.mark.parametrize("options", [{}, {"num_layers": 2, "bidirectional": True, "bias": False, "batch_first": True}])
+@pytest.mark.parametrize(
+    "options", [{}, {"num_layers": 2, "bidirectional": True, "bias": False, "batch_first": True}]
+)
 def test_recurrent_layers(cell, options):
     check(cell(8, 19, **options), X)
 
@@ -99,4 +117,9 @@ def test_recurrent_layers(cell, options):
 def test_torchs_encoder_gives_eagers_values_at_padded_positions(lengths, trailing):
     layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
     padding = torch.arange(5) >= torch.tensor(lengths)[:, None]
-    check(nn.TransformerEncoder(layer, 2, nn.LayerNorm(8)), X, None, padding if trailing else padding.flip(1))
+    check(
+        nn.TransformerEncoder(layer, 2, nn.LayerNorm(8)),
+        X,
+        None,
+        padding if trailing else padding.flip(1),
+    )

@@ -14,7 +14,11 @@ from PIL import Image
 import strop
 from oracle import assert_same, check_call, on_engine
 
-SENTENCES = ["A strop keeps a razor sharp.", "Rain is forecast for the whole of the weekend.", "Yes."]
+SENTENCES = [
+    "A strop keeps a razor sharp.",
+    "Rain is forecast for the whole of the weekend.",
+    "Yes.",
+]
 
 
 def test_distilgpt2_generates_eagers_tokens():
@@ -34,14 +38,20 @@ def test_distilgpt2_generates_eagers_tokens():
 def test_resnet18_gives_eagers_classes():
     model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
     prepare = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
-    photos = torch.stack([prepare(Image.fromarray(p)) for p in sklearn.datasets.load_sample_images().images])
+    photos = torch.stack(
+        [prepare(Image.fromarray(p)) for p in sklearn.datasets.load_sample_images().images]
+    )
     expected = model(photos).topk(5).indices
-    assert torch.equal(check_call(strop.compile(model), photos, tolerance=1e-4).topk(5).indices, expected)
+    assert torch.equal(
+        check_call(strop.compile(model), photos, tolerance=1e-4).topk(5).indices, expected
+    )
     assert strop.explain(model).torch_ops == {}
 
 
 def test_a_sentence_transformer_encodes_on_the_engine():
-    model = sentence_transformers.SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu")
+    model = sentence_transformers.SentenceTransformer(
+        "sentence-transformers/all-MiniLM-L6-v2", device="cpu"
+    )
     expected = model.encode(SENTENCES, convert_to_tensor=True)
     strop.compile(model)
     with on_engine(model):
@@ -55,11 +65,17 @@ def test_a_lora_model_before_and_after_merging():
     ids = torch.randint(1000, 2000, (2, 9))
     adapted = check_call(model, input_ids=ids, tolerance=1e-4).last_hidden_state
     with model.disable_adapter():
-        assert not torch.allclose(check_call(model, input_ids=ids, tolerance=1e-4).last_hidden_state, adapted, atol=1e-2)
+        assert not torch.allclose(
+            check_call(model, input_ids=ids, tolerance=1e-4).last_hidden_state, adapted, atol=1e-2
+        )
     model.merge_adapter()
-    assert_same(check_call(model, input_ids=ids, tolerance=1e-4).last_hidden_state, adapted, tolerance=1e-4)
+    assert_same(
+        check_call(model, input_ids=ids, tolerance=1e-4).last_hidden_state, adapted, tolerance=1e-4
+    )
     merged = strop.compile(model.merge_and_unload())
-    assert_same(check_call(merged, input_ids=ids, tolerance=1e-4).last_hidden_state, adapted, tolerance=1e-4)
+    assert_same(
+        check_call(merged, input_ids=ids, tolerance=1e-4).last_hidden_state, adapted, tolerance=1e-4
+    )
 
 
 @pytest.mark.parametrize("example", ["demo", "embed_sentences"])

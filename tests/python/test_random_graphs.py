@@ -11,7 +11,14 @@ import direct
 from oracle import assert_same
 
 SIZES = [0, 1, 1, 2, 3, 3, 4, 7, 16, 17, 33]
-DTYPES = [torch.float32] * 6 + [torch.int64, torch.int32, torch.uint8, torch.int8, torch.bool, torch.float64]
+DTYPES = [torch.float32] * 6 + [
+    torch.int64,
+    torch.int32,
+    torch.uint8,
+    torch.int8,
+    torch.bool,
+    torch.float64,
+]
 
 
 def dim_of(rng, x):
@@ -36,7 +43,9 @@ def permute(rng, x, _y):
 
 
 def take_slice(rng, x, _y):
-    index = (slice(None),) * rng.randrange(x.dim()) + (slice(rng.randint(-3, 3), rng.choice([None, -1, 5]), rng.randint(1, 3)),)
+    index = (slice(None),) * rng.randrange(x.dim()) + (
+        slice(rng.randint(-3, 3), rng.choice([None, -1, 5]), rng.randint(1, 3)),
+    )
     return lambda a, _: a[index]
 
 
@@ -53,12 +62,21 @@ def write_slice(rng, x, _y):
 
 def project(rng, x, _y):
     weight, bias = torch.randn(size := rng.choice(SIZES[1:]), x.shape[-1]) / 4, torch.randn(size)
-    return rng.choice([lambda a, _: F.linear(a, weight, bias), lambda a, _: a @ weight.t().contiguous()])
+    return rng.choice(
+        [lambda a, _: F.linear(a, weight, bias), lambda a, _: a @ weight.t().contiguous()]
+    )
 
 
 def convolve(rng, x, _y):
     groups = rng.choice([1, 1, x.shape[1]])
-    weight = torch.randn(groups * rng.choice([1, 2, 17]), x.shape[1] // groups, *[rng.choice([1, 2, 3])] * (x.dim() - 2)) / 4
+    weight = (
+        torch.randn(
+            groups * rng.choice([1, 2, 17]),
+            x.shape[1] // groups,
+            *[rng.choice([1, 2, 3])] * (x.dim() - 2),
+        )
+        / 4
+    )
     options = (rng.choice([1, 1, 2]), rng.randint(0, 2), rng.choice([1, 1, 2]), groups)
     return lambda a, _: (F.conv1d if a.dim() == 3 else F.conv2d)(a, weight, None, *options)
 
@@ -70,10 +88,18 @@ def look_up(rng, x, _y):
 
 
 STEPS = [
-    *map(plain, [torch.add, torch.add, torch.sub, torch.mul, torch.mul, torch.maximum, torch.matmul]),
+    *map(
+        plain, [torch.add, torch.add, torch.sub, torch.mul, torch.mul, torch.maximum, torch.matmul]
+    ),
     *map(plain, [torch.lt, torch.eq, torch.logical_and, torch.bitwise_xor]),
-    *(plain(lambda a, _, f=f: f(a)) for f in [torch.relu, torch.neg, torch.abs, torch.tanh, torch.sigmoid, torch.clone]),
-    *(plain(lambda a, _, f=f: f(a)) for f in [F.gelu, F.silu, torch.flatten, torch.tril, torch.atan, torch.Tensor.float]),
+    *(
+        plain(lambda a, _, f=f: f(a))
+        for f in [torch.relu, torch.neg, torch.abs, torch.tanh, torch.sigmoid, torch.clone]
+    ),
+    *(
+        plain(lambda a, _, f=f: f(a))
+        for f in [F.gelu, F.silu, torch.flatten, torch.tril, torch.atan, torch.Tensor.float]
+    ),
     plain(lambda a, _: a * 3 - 1),
     plain(lambda a, _: a / 4 + 0.5),
     plain(lambda a, _: a.long() % 3 if not a.is_floating_point() else a.clamp(-1, 1)),
@@ -107,7 +133,9 @@ STEPS = [
 def random_tensor(rng, shape):
     """It may broadcast against `shape`, lie in any order, skip elements and repeat them."""
     shape = [1 if rng.random() < 0.15 else size for size in shape[rng.choice([0, 0, 0, 1]) :]]
-    order = rng.sample(range(len(shape)), len(shape)) if rng.random() < 0.4 else list(range(len(shape)))
+    order = (
+        rng.sample(range(len(shape)), len(shape)) if rng.random() < 0.4 else list(range(len(shape)))
+    )
     step = rng.choice([1, 1, 2])
     # Multiples of a quarter make ties exact, so that rounding decides no comparison of inputs.
     x = (torch.randint(0, 17, [shape[d] * step for d in order]) / 4 - 2).to(torch.float32)
@@ -120,18 +148,25 @@ def random_tensor(rng, shape):
 def random_graph(seed):
     rng = random.Random(seed)
     torch.manual_seed(seed)
-    shape = [rng.choice(SIZES if rng.random() < 0.3 else SIZES[3:]) for _ in range(rng.randint(1, 4))]
+    shape = [
+        rng.choice(SIZES if rng.random() < 0.3 else SIZES[3:]) for _ in range(rng.randint(1, 4))
+    ]
     inputs = [random_tensor(rng, shape) for _ in range(3)]
     values, steps = list(inputs), []
     while len(steps) < 14:
-        i, j = rng.choice([-1, -1, -2, rng.randrange(len(values))]) % len(values), rng.randrange(len(values))
+        i, j = (
+            rng.choice([-1, -1, -2, rng.randrange(len(values))]) % len(values),
+            rng.randrange(len(values)),
+        )
         try:
             step = rng.choice(STEPS)(rng, values[i], values[j])
             rounded = any(k >= len(inputs) and values[k].is_floating_point() for k in (i, j))
             if step in (torch.lt, torch.eq, torch.logical_and) and rounded:
                 continue
             value = step(values[i], values[j])
-            direct.trace(lambda a, b, step=step: [step(a, b)], [values[i], values[j]]) if value.numel() == 0 else None
+            direct.trace(
+                lambda a, b, step=step: [step(a, b)], [values[i], values[j]]
+            ) if value.numel() == 0 else None
         except (RuntimeError, IndexError, ValueError, TypeError, ZeroDivisionError):
             continue  # Eager refuses this step on these operands.
         if value.numel() <= 200_000 and value.dim() <= 5 and (value.double().abs() < 1e3).all():

@@ -30,7 +30,10 @@ TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 def tokens(batch, size):
     length = 8 * size + 1
     mask = torch.arange(length) < torch.randint(2, length + 1, (batch, 1))
-    return {"input_ids": torch.randint(3, VOCABULARY, (batch, length)), "attention_mask": mask.long()}
+    return {
+        "input_ids": torch.randint(3, VOCABULARY, (batch, length)),
+        "attention_mask": mask.long(),
+    }
 
 
 def translation(batch, size):
@@ -73,7 +76,9 @@ MODELS = {
     "roberta": (lambda: hf.RobertaModel(hf.RobertaConfig(**TEXT)), tokens),
     "distilbert": (
         lambda: hf.DistilBertModel(
-            hf.DistilBertConfig(vocab_size=VOCABULARY, dim=WIDTH, n_layers=2, n_heads=HEADS, hidden_dim=HIDDEN)
+            hf.DistilBertConfig(
+                vocab_size=VOCABULARY, dim=WIDTH, n_layers=2, n_heads=HEADS, hidden_dim=HIDDEN
+            )
         ),
         tokens,
     ),
@@ -85,24 +90,46 @@ MODELS = {
         tokens,
     ),
     "gpt2": (
-        lambda: hf.GPT2LMHeadModel(hf.GPT2Config(vocab_size=VOCABULARY, n_embd=WIDTH, n_layer=2, n_head=HEADS, **TOKENS)),
+        lambda: hf.GPT2LMHeadModel(
+            hf.GPT2Config(vocab_size=VOCABULARY, n_embd=WIDTH, n_layer=2, n_head=HEADS, **TOKENS)
+        ),
         tokens,
     ),
     "llama": (lambda: hf.LlamaForCausalLM(hf.LlamaConfig(**TEXT, num_key_value_heads=2)), tokens),
-    "qwen3": (lambda: hf.Qwen3ForCausalLM(hf.Qwen3Config(**TEXT, num_key_value_heads=2, head_dim=16)), tokens),
+    "qwen3": (
+        lambda: hf.Qwen3ForCausalLM(hf.Qwen3Config(**TEXT, num_key_value_heads=2, head_dim=16)),
+        tokens,
+    ),
     "t5": (
         lambda: hf.T5ForConditionalGeneration(
-            hf.T5Config(vocab_size=VOCABULARY, d_model=WIDTH, d_kv=16, d_ff=HIDDEN, num_layers=2, num_heads=HEADS, decoder_start_token_id=0)
+            hf.T5Config(
+                vocab_size=VOCABULARY,
+                d_model=WIDTH,
+                d_kv=16,
+                d_ff=HIDDEN,
+                num_layers=2,
+                num_heads=HEADS,
+                decoder_start_token_id=0,
+            )
         ),
         translation,
     ),
     "whisper": (
         lambda: hf.WhisperForConditionalGeneration(
             hf.WhisperConfig(
-                vocab_size=VOCABULARY, num_mel_bins=20, d_model=WIDTH, max_source_positions=30,
-                encoder_layers=2, encoder_attention_heads=HEADS, encoder_ffn_dim=HIDDEN,
-                decoder_layers=2, decoder_attention_heads=HEADS, decoder_ffn_dim=HIDDEN,
-                decoder_start_token_id=1, begin_suppress_tokens=None, **TOKENS,
+                vocab_size=VOCABULARY,
+                num_mel_bins=20,
+                d_model=WIDTH,
+                max_source_positions=30,
+                encoder_layers=2,
+                encoder_attention_heads=HEADS,
+                encoder_ffn_dim=HIDDEN,
+                decoder_layers=2,
+                decoder_attention_heads=HEADS,
+                decoder_ffn_dim=HIDDEN,
+                decoder_start_token_id=1,
+                begin_suppress_tokens=None,
+                **TOKENS,
             )
         ),
         spectrogram,
@@ -110,8 +137,12 @@ MODELS = {
     "wav2vec2": (
         lambda: hf.Wav2Vec2Model(
             hf.Wav2Vec2Config(
-                **TEXT, conv_dim=(32, 32, 32), conv_stride=(5, 2, 2), conv_kernel=(10, 3, 2),
-                num_conv_pos_embeddings=16, num_conv_pos_embedding_groups=4,
+                **TEXT,
+                conv_dim=(32, 32, 32),
+                conv_stride=(5, 2, 2),
+                conv_kernel=(10, 3, 2),
+                num_conv_pos_embeddings=16,
+                num_conv_pos_embedding_groups=4,
             )
         ),
         waveform,
@@ -119,25 +150,47 @@ MODELS = {
     "vit": (lambda: hf.ViTModel(hf.ViTConfig(**VISION, image_size=32, patch_size=8)), picture),
     "dinov2": (
         lambda: hf.Dinov2Model(
-            hf.Dinov2Config(hidden_size=WIDTH, num_hidden_layers=2, num_attention_heads=HEADS, image_size=32, patch_size=8)
+            hf.Dinov2Config(
+                hidden_size=WIDTH,
+                num_hidden_layers=2,
+                num_attention_heads=HEADS,
+                image_size=32,
+                patch_size=8,
+            )
         ),
         any_picture,
     ),
     "swin": (
         lambda: hf.SwinModel(
-            hf.SwinConfig(image_size=32, patch_size=2, embed_dim=16, depths=[2, 2], num_heads=[2, 4], window_size=4)
+            hf.SwinConfig(
+                image_size=32,
+                patch_size=2,
+                embed_dim=16,
+                depths=[2, 2],
+                num_heads=[2, 4],
+                window_size=4,
+            )
         ),
         picture,
     ),
     "resnet": (
-        lambda: hf.ResNetModel(hf.ResNetConfig(embedding_size=16, hidden_sizes=[32, 64], depths=[2, 2])),
+        lambda: hf.ResNetModel(
+            hf.ResNetConfig(embedding_size=16, hidden_sizes=[32, 64], depths=[2, 2])
+        ),
         any_picture,
     ),
     "convnext": (
-        lambda: hf.ConvNextModel(hf.ConvNextConfig(num_stages=2, hidden_sizes=[24, 48], depths=[2, 2])),
+        lambda: hf.ConvNextModel(
+            hf.ConvNextConfig(num_stages=2, hidden_sizes=[24, 48], depths=[2, 2])
+        ),
         any_picture,
     ),
-    "mobilenet_v2": (lambda: hf.MobileNetV2Model(hf.MobileNetV2Config(depth_multiplier=0.35, initializer_range=0.2)), any_picture),
+    "mobilenet_v2": (
+        lambda: hf.MobileNetV2Model(
+            hf.MobileNetV2Config(depth_multiplier=0.35, initializer_range=0.2)
+        ),
+        any_picture,
+    ),
     "nn.TransformerEncoder": (encoder, padded_sequence),
     "nn.LSTM": (lambda: nn.LSTM(WIDTH, 48, 2, batch_first=True, bidirectional=True), sequence),
 }

@@ -22,8 +22,9 @@ Value* log_one_plus_exp(Lowering& l, Value* x) { return l.call("log1p", {l.call(
 Results softplus(Lowering& l) {
   Value* x = l.floats("self");
   Value* scaled = times(l, x, "beta");
-  return l.call("where", {l.test("lt", l.operand("threshold", DType::f32), scaled), x,
-                          l.call("div", {log_one_plus_exp(l, scaled), l.operand("beta", DType::f32)})});
+  return l.call("where",
+                {l.test("lt", l.operand("threshold", DType::f32), scaled), x,
+                 l.call("div", {log_one_plus_exp(l, scaled), l.operand("beta", DType::f32)})});
 }
 
 Results elu(Lowering& l) {
@@ -36,12 +37,14 @@ Results glu(Lowering& l) {
   Value* x = l.floats("self");
   const int64_t dim = l.dim("dim", x->rank());
   const Expr& half = l.sizes().at(dim);
-  return l.call("mul", {l.slice(x, dim, 0, half), l.call("sigmoid", {l.slice(x, dim, half, half)})});
+  return l.call("mul",
+                {l.slice(x, dim, 0, half), l.call("sigmoid", {l.slice(x, dim, half, half)})});
 }
 
 Results log_sigmoid(Lowering& l) {
   Value* x = l.floats("self");
-  return l.call("sub", {l.call("minimum", {x, l.real(0)}), log_one_plus_exp(l, l.call("neg", {l.call("abs", {x})}))});
+  return l.call("sub", {l.call("minimum", {x, l.real(0)}),
+                        log_one_plus_exp(l, l.call("neg", {l.call("abs", {x})}))});
 }
 
 }  // namespace
@@ -56,9 +59,11 @@ void add_activations(Rules& rules) {
   });
   rules.add({"leaky_relu", "_prelu_kernel"}, [](Lowering& l) {
     Value* x = l.floats("self");
-    return if_positive(l, x, x, times(l, x, l.name() == "leaky_relu" ? "negative_slope" : "weight"));
+    return if_positive(l, x, x,
+                       times(l, x, l.name() == "leaky_relu" ? "negative_slope" : "weight"));
   });
-  rules.add({"hardsigmoid"}, [](Lowering& l) { return l.call("div", {ramp(l, l.floats("self")), l.real(6)}); });
+  rules.add({"hardsigmoid"},
+            [](Lowering& l) { return l.call("div", {ramp(l, l.floats("self")), l.real(6)}); });
   rules.add({"hardswish"}, [](Lowering& l) {
     Value* x = l.floats("self");
     return l.call("div", {l.call("mul", {x, ramp(l, x)}), l.real(6)});
@@ -69,7 +74,8 @@ void add_activations(Rules& rules) {
   });
   rules.add({"threshold"}, [](Lowering& l) {
     Value* x = l.floats("self");
-    return l.call("where", {l.test("le", x, l.operand("threshold", DType::f32)), l.operand("value", DType::f32), x});
+    return l.call("where", {l.test("le", x, l.operand("threshold", DType::f32)),
+                            l.operand("value", DType::f32), x});
   });
 }
 

@@ -7,18 +7,21 @@ namespace {
 
 int category_of(DType type) { return type == DType::boolean ? 0 : is_integer(type) ? 1 : 2; }
 
-/// The type in which two operands are compared. A kind of number (truth, integer, real) beats a lower
-/// kind; within a kind, tensors with dimensions beat those without, which beat Python's numbers.
+/// The type in which two operands are compared. A kind of number (truth, integer, real) beats a
+/// lower kind; within a kind, tensors with dimensions beat those without, which beat Python's
+/// numbers.
 DType common_type(const Argument& a, const Argument& b) {
   const auto rank = [](const Argument& x) {
-    if (const auto* value = x.get<Value*>()) return std::pair((*value)->dtype(), (*value)->rank() > 0 ? 2 : 1);
+    if (const auto* value = x.get<Value*>())
+      return std::pair((*value)->dtype(), (*value)->rank() > 0 ? 2 : 1);
     if (x.get<bool>() != nullptr) return std::pair(DType::boolean, 0);
     if (x.get<double>() != nullptr) return std::pair(DType::f32, 0);
     return std::pair(DType::i64, 0);
   };
   const auto [first, first_weight] = rank(a);
   const auto [second, second_weight] = rank(b);
-  if (category_of(first) != category_of(second)) return category_of(first) > category_of(second) ? first : second;
+  if (category_of(first) != category_of(second))
+    return category_of(first) > category_of(second) ? first : second;
   if (first_weight != second_weight) return first_weight > second_weight ? first : second;
   if (size_of(first) != size_of(second)) return size_of(first) > size_of(second) ? first : second;
   return first == second ? first : is_integer(first) ? DType::i16 : DType::f32;
@@ -46,8 +49,10 @@ Results compare(Lowering& l) {
 /// Truth values are floats in the kernels, so their arithmetic is spelled with other functions.
 Value* binary(Lowering& l, const std::string& function, Value* a, Value* b) {
   if (a->dtype() != DType::boolean) return l.call(function, {a, b});
-  if (function == "add" || function == "bitwise_or" || function == "maximum") return l.call("maximum", {a, b});
-  if (function == "mul" || function == "bitwise_and" || function == "minimum") return l.call("minimum", {a, b});
+  if (function == "add" || function == "bitwise_or" || function == "maximum")
+    return l.call("maximum", {a, b});
+  if (function == "mul" || function == "bitwise_and" || function == "minimum")
+    return l.call("minimum", {a, b});
   require(function == "bitwise_xor", "there is no kernel for bool");
   return l.test("ne", a, b);
 }
@@ -66,7 +71,9 @@ Results add_or_subtract(Lowering& l) {
 
 Results divide(Lowering& l) {
   const Argument& mode = l["rounding_mode"];
-  const char* function = mode.none() ? "div" : mode.text() == "floor" ? "floor_divide" : "trunc_divide";
+  const char* function = mode.none()              ? "div"
+                         : mode.text() == "floor" ? "floor_divide"
+                                                  : "trunc_divide";
   return l.call(function, {l.operand("self", l.dtype()), l.operand("other", l.dtype())});
 }
 
@@ -75,7 +82,8 @@ Results power(Lowering& l) {
   Value* x = l.operand("self", l.dtype());
   const Argument& exponent = l["exponent"];
   require(l.dtype() != DType::boolean, "there is no kernel for bool");
-  const bool is_constant = exponent.get<Value*>() == nullptr && l.number("exponent").symbols_needed() == 0;
+  const bool is_constant =
+      exponent.get<Value*>() == nullptr && l.number("exponent").symbols_needed() == 0;
   const double n = is_constant ? exponent.real() : 0;
   if (n == 1) return x;
   if (n == 2) return l.call("mul", {x, x});
@@ -93,7 +101,8 @@ Results clamp(Lowering& l) {
   for (const auto& [bound, function] : {std::pair(is_hardtanh ? "min_val" : "min", "maximum"),
                                         std::pair(is_hardtanh ? "max_val" : "max", "minimum")}) {
     if (l[bound].none()) continue;
-    require(size_of(l.dtype()) >= 4 || l[bound].get<Value*>() != nullptr, "a bound may not fit ", l.dtype());
+    require(size_of(l.dtype()) >= 4 || l[bound].get<Value*>() != nullptr, "a bound may not fit ",
+            l.dtype());
     x = l.call(function, {x, l.operand(bound, l.dtype())});
   }
   return x;
@@ -118,14 +127,16 @@ Results lerp(Lowering& l) {
   Value* weight = l.operand("weight", l.dtype());
   Value* span = l.call("sub", {end, start});
   // From whichever end is nearer, so that both ends are exact.
-  return l.call("where", {l.test("lt", l.call("abs", {weight}), l.real(0.5)),
-                          l.call("add", {start, l.call("mul", {weight, span})}),
-                          l.call("sub", {end, l.call("mul", {span, l.call("sub", {l.real(1), weight})})})});
+  return l.call("where",
+                {l.test("lt", l.call("abs", {weight}), l.real(0.5)),
+                 l.call("add", {start, l.call("mul", {weight, span})}),
+                 l.call("sub", {end, l.call("mul", {span, l.call("sub", {l.real(1), weight})})})});
 }
 
 Results add_product(Lowering& l) {
   Value* first = scaled(l, l.operand("tensor1", l.dtype()), "value");
-  Value* term = binary(l, l.name() == "addcmul" ? "mul" : "div", first, l.operand("tensor2", l.dtype()));
+  Value* term =
+      binary(l, l.name() == "addcmul" ? "mul" : "div", first, l.operand("tensor2", l.dtype()));
   return binary(l, "add", l.operand("self", l.dtype()), term);
 }
 
@@ -160,14 +171,18 @@ void add_arithmetic(Rules& rules) {
   rules.add({"addcmul", "addcdiv"}, add_product);
   rules.add({"_to_copy", "clone", "lift_fresh_copy"}, convert);
   rules.add({"where"}, [](Lowering& l) {
-    return l.call("where", {l.operand("condition", DType::boolean), l.operand("self", l.dtype()), l.operand("other", l.dtype())});
+    return l.call("where", {l.operand("condition", DType::boolean), l.operand("self", l.dtype()),
+                            l.operand("other", l.dtype())});
   });
   rules.add({"masked_fill"}, [](Lowering& l) {
-    return l.call("where", {l.operand("mask", DType::boolean), l.operand("value", l.dtype()), l.tensor("self")});
+    return l.call("where", {l.operand("mask", DType::boolean), l.operand("value", l.dtype()),
+                            l.tensor("self")});
   });
-  rules.add({"isnan"}, [](Lowering& l) { return l.test("ne", l.tensor("self"), l.tensor("self")); });
+  rules.add({"isnan"},
+            [](Lowering& l) { return l.test("ne", l.tensor("self"), l.tensor("self")); });
   rules.add({"isinf"}, [](Lowering& l) {
-    return l.test("eq", l.call("abs", {l.floats("self")}), l.real(std::numeric_limits<double>::infinity()));
+    return l.test("eq", l.call("abs", {l.floats("self")}),
+                  l.real(std::numeric_limits<double>::infinity()));
   });
 }
 

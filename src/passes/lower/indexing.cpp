@@ -16,7 +16,8 @@ Results gather(Lowering& l) {
   const Dims dims = natural_order(x->rank());
   Argument::List from(dims.begin(), dims.end());
   from[l.dim("dim", x->rank())] = positions;
-  return l.add("gather", {{"x", x}, {"from", from}, {"wrap", false}}, x->dtype(), positions->sizes());
+  return l.add("gather", {{"x", x}, {"from", from}, {"wrap", false}}, x->dtype(),
+               positions->sizes());
 }
 
 /// NumPy's rule: the index tensors broadcast together, and their dimensions stand where they did if
@@ -32,7 +33,8 @@ Results index(Lowering& l) {
   require(!indexed.empty(), "it has no index");
   const int64_t others = x->rank() - std::ssize(indexed);
   const int64_t added = std::ssize(l.sizes()) - others;
-  const int64_t first = indexed.back() - indexed.front() + 1 == std::ssize(indexed) ? indexed.front() : 0;
+  const int64_t first =
+      indexed.back() - indexed.front() + 1 == std::ssize(indexed) ? indexed.front() : 0;
   int64_t kept = 0;
   for (Argument& entry : from) {
     if (entry.none()) {
@@ -54,8 +56,13 @@ Results embedding_bag(Lowering& l) {
   Value* ids = l.operand("indices", DType::i64);
   require(ids->rank() == 1, "its ids are not flat");
   constexpr std::array kModes{"sum", "mean", "max"};
-  const Argument::List part{l.floats("weight"), ids, l.operand("offsets", DType::i64), l.floats("per_sample_weights"),
-                            kModes.at(l["mode"].integer()), 0, l["padding_idx"]};
+  const Argument::List part{l.floats("weight"),
+                            ids,
+                            l.operand("offsets", DType::i64),
+                            l.floats("per_sample_weights"),
+                            kModes.at(l["mode"].integer()),
+                            0,
+                            l["padding_idx"]};
   return l.add("bags", {{"parts", Argument::List{Argument(part)}}}, DType::f32, l.sizes());
 }
 

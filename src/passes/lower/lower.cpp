@@ -55,7 +55,9 @@ void place_outputs(Graph& graph, const Roots& roots) {
       if (sharers[traced.storage] > 1) graph.set(*node, "storage", traced.storage);
     }
     if (root != value) {
-      graph.set(*node, "view", Argument::List{value->sizes(), traced.strides, traced.offset - root->traced->offset});
+      graph.set(
+          *node, "view",
+          Argument::List{value->sizes(), traced.strides, traced.offset - root->traced->offset});
     }
   }
 }
@@ -65,7 +67,8 @@ void check_plannable(const Graph& graph, const Node& node) {
     for (const Value* value : values) require(!value->is_opaque(), value->type.opaque);
   }
   for (const auto& entry : node.arguments()) {
-    entry.second.for_each<Expr>([&](const Expr& expr) { require(!graph.is_late(expr), "an argument depends on data"); });
+    entry.second.for_each<Expr>(
+        [&](const Expr& expr) { require(!graph.is_late(expr), "an argument depends on data"); });
   }
 }
 
@@ -99,7 +102,8 @@ class Lowerer {
   void lower_node(Node& node) {
     Lowering lowering(graph_, node, roots_);
     const auto& table = lowering::rules().table;
-    const auto rule = table.find(node.op.starts_with("aten.") ? lowering.name() : node.op.substr(0, node.op.rfind('.')));
+    const auto rule = table.find(
+        node.op.starts_with("aten.") ? lowering.name() : node.op.substr(0, node.op.rfind('.')));
     require(rule != table.end(), "there is no kernel for this op");
     check_plannable(graph_, node);
     std::vector<Value*> values = rule->second(lowering).values;
@@ -132,8 +136,8 @@ class Lowerer {
     const auto& originals = originals_[&node];
     if (node.op.starts_with("aten.as_strided") && !originals[0]->is_opaque()) {
       const Value* base = originals[0];
-      require(base->traced && traced_.at(base->traced->storage) == base && base->producer != nullptr &&
-                  node.op != "aten.as_strided.default",
+      require(base->traced && traced_.at(base->traced->storage) == base &&
+                  base->producer != nullptr && node.op != "aten.as_strided.default",
               node.op, " reads memory outside its operand");
     }
     size_t next = 0;
@@ -141,8 +145,9 @@ class Lowerer {
       argument.for_each<Value*>([&](Value*& value) {
         const Value* original = originals[next++];
         if (original->is_opaque() || !original->traced || value == original) return;
-        value = Builder(graph_, &node).add("arrange", {{"x", value}, {"strides", original->traced->strides}},
-                                           value->dtype(), value->sizes());
+        value = Builder(graph_, &node)
+                    .add("arrange", {{"x", value}, {"strides", original->traced->strides}},
+                         value->dtype(), value->sizes());
       });
       graph_.set(node, name, argument);
     }

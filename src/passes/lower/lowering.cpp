@@ -14,11 +14,14 @@ const Argument& Lowering::operator[](const std::string& name) {
   return argument != nullptr ? *argument : kNone;
 }
 
-void Lowering::ignore(std::initializer_list<const char*> names) { seen_.insert(names.begin(), names.end()); }
+void Lowering::ignore(std::initializer_list<const char*> names) {
+  seen_.insert(names.begin(), names.end());
+}
 
 Value* Lowering::floats(const std::string& name) {
   Value* value = (*this)[name].optional();
-  if (value != nullptr) require(value->dtype() == DType::f32, "there is no kernel for ", value->dtype());
+  if (value != nullptr)
+    require(value->dtype() == DType::f32, "there is no kernel for ", value->dtype());
   return value;
 }
 
@@ -36,7 +39,8 @@ Value* Lowering::operand(const std::string& name, DType type) {
 
 void Lowering::check_arguments() const {
   // These only say where a result lies, which its type and its traced strides already tell.
-  static const std::set<std::string_view> kPlacement{"memory_format", "layout", "device", "non_blocking"};
+  static const std::set<std::string_view> kPlacement{"memory_format", "layout", "device",
+                                                     "non_blocking"};
   for (const auto& [name, argument] : node_.arguments()) {
     const bool unpinned = name == "pin_memory" && !argument.none() && !argument.flag();
     require(argument.none() || unpinned || seen_.contains(name) || kPlacement.contains(name),
@@ -63,7 +67,8 @@ Expr from_front(const Expr& index, const Expr& size) {
 Expr slice_start(const Argument& start, const Expr& size) {
   if (start.none() || start.expr() == 0) return 0;
   const Expr inside = Expr::apply("min", {start.expr(), size});
-  return Expr::apply("max", {Expr::apply("if", {Expr::apply("lt", {start.expr(), 0}), inside + size, inside}), 0});
+  return Expr::apply(
+      "max", {Expr::apply("if", {Expr::apply("lt", {start.expr(), 0}), inside + size, inside}), 0});
 }
 
 }  // namespace strop::lowering

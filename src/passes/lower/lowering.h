@@ -14,7 +14,8 @@ namespace strop::lowering {
 /// The first tensor that had each traced storage.
 using Roots = std::unordered_map<int, Value*>;
 
-/// One ATen node on its way to native nodes. A rule declines by throwing an `Error` with the reason.
+/// One ATen node on its way to native nodes. A rule declines by throwing an `Error` with the
+/// reason.
 ///
 /// A rule must look at every argument that is not none, or say that it ignores it. Otherwise the
 /// node stays foreign, so a new overload or argument of an op can cost speed but not correctness.
@@ -42,8 +43,12 @@ class Lowering : public Builder {
   Expr number(const std::string& name);
   bool flag(const std::string& name) { return !(*this)[name].none() && (*this)[name].flag(); }
   /// A dimension of a tensor of `rank`, counted from the front.
-  int64_t dim(const std::string& name, int64_t rank) { return wrap_dim((*this)[name].integer(), rank); }
-  static int64_t wrap_dim(int64_t dim, int64_t rank) { return dim < 0 ? dim + std::max<int64_t>(rank, 1) : dim; }
+  int64_t dim(const std::string& name, int64_t rank) {
+    return wrap_dim((*this)[name].integer(), rank);
+  }
+  static int64_t wrap_dim(int64_t dim, int64_t rank) {
+    return dim < 0 ? dim + std::max<int64_t>(rank, 1) : dim;
+  }
 
   /// Of the first result.
   DType dtype() const { return node_.result()->dtype(); }
@@ -69,8 +74,8 @@ struct Results {
 
 using Rule = std::function<Results(Lowering&)>;
 
-/// By the op's name without its overload, and without "aten.". A rule for an op that may draw random
-/// numbers declines when it would.
+/// By the op's name without its overload, and without "aten.". A rule for an op that may draw
+/// random numbers declines when it would.
 class Rules {
  public:
   void add(std::initializer_list<const char*> names, const Rule& rule) {

@@ -29,7 +29,8 @@ Results join(Lowering& l) {
   for (Value* part : l["tensors"].values()) {
     if (l.name() == "stack") {
       part = l.reshape(part, with_size(l.sizes(), dim, 1));
-    } else if (part->rank() != std::ssize(l.sizes()) || part->sizes()[dim] == 0 || part->sizes() == Shape{0}) {
+    } else if (part->rank() != std::ssize(l.sizes()) || part->sizes()[dim] == 0 ||
+               part->sizes() == Shape{0}) {
       continue;  // An empty vector may stand for an empty tensor of any shape.
     }
     parts.push_back(l.cast(part, l.dtype()));
@@ -65,9 +66,12 @@ Results roll(Lowering& l) {
   for (size_t i = 0; i < dims.size(); ++i) {
     const int64_t dim = Lowering::wrap_dim(dims[i], x->rank());
     const Shape sizes = x->sizes();
-    const Expr shift = Expr::apply("mod", {l["shifts"][i].expr(), Expr::apply("max", {sizes[dim], 1})});
+    const Expr shift =
+        Expr::apply("mod", {l["shifts"][i].expr(), Expr::apply("max", {sizes[dim], 1})});
     const Expr rest = sizes[dim] - shift;
-    x = l.add("concat", {{"parts", std::vector{l.slice(x, dim, rest, shift), l.slice(x, dim, 0, rest)}}, {"dim", dim}},
+    x = l.add("concat",
+              {{"parts", std::vector{l.slice(x, dim, rest, shift), l.slice(x, dim, 0, rest)}},
+               {"dim", dim}},
               x->dtype(), sizes);
   }
   return x;
@@ -95,7 +99,8 @@ Results pad_with_constant(Lowering& l) {
     x = l.slice(x, dim, front * -1, x->sizes()[dim] + front + back);
     before[dim] = Expr::apply("max", {amounts[i], 0});
   }
-  return l.add("pad", {{"x", x}, {"before", before}, {"border", l.operand("value", l.dtype())}}, l.dtype(), l.sizes());
+  return l.add("pad", {{"x", x}, {"before", before}, {"border", l.operand("value", l.dtype())}},
+               l.dtype(), l.sizes());
 }
 
 Results pad_with_edges(Lowering& l) {
@@ -118,7 +123,8 @@ Results triangle(Lowering& l) {
   const Expr& rows = x->sizes().at(x->rank() - 2);
   Value* row = l.reshape(l.arange(rows, l["diagonal"].expr()), {rows, 1});
   Value* col = l.arange(x->sizes().back());
-  return l.call("where", {l.name() == "tril" ? l.test("le", col, row) : l.test("le", row, col), x, l.scalar(l.dtype(), 0)});
+  return l.call("where", {l.name() == "tril" ? l.test("le", col, row) : l.test("le", row, col), x,
+                          l.scalar(l.dtype(), 0)});
 }
 
 /// What a write to a slice becomes in a functional graph.
@@ -131,11 +137,14 @@ Results overwrite(Lowering& l) {
   const bool is_select = l.name() == "select_scatter";
   if (is_select) part = l.reshape(part, with_size(x->sizes(), dim, 1));
   require(part->rank() == x->rank(), "its source is broadcast");
-  return l.add("overwrite",
-               {{"x", x}, {"part", part}, {"dim", dim},
-                {"start", is_select ? from_front(l["index"].expr(), size) : slice_start(l["start"], size)},
-                {"step", is_select ? 1 : l["step"].expr()}},
-               l.dtype(), l.sizes());
+  return l.add(
+      "overwrite",
+      {{"x", x},
+       {"part", part},
+       {"dim", dim},
+       {"start", is_select ? from_front(l["index"].expr(), size) : slice_start(l["start"], size)},
+       {"step", is_select ? 1 : l["step"].expr()}},
+      l.dtype(), l.sizes());
 }
 
 Results shuffle_pixels(Lowering& l) {
@@ -145,8 +154,11 @@ Results shuffle_pixels(Lowering& l) {
   const Shape& deep = spreads ? x->sizes() : l.sizes();
   const size_t rank = deep.size();
   const Expr planes = product(std::span(spreads ? l.sizes() : x->sizes()).first(rank - 2));
-  if (spreads) return l.permute(l.reshape(x, {planes, factor, factor, deep[rank - 2], deep[rank - 1]}), {0, 3, 1, 4, 2});
-  return l.permute(l.reshape(x, {planes, deep[rank - 2], factor, deep[rank - 1], factor}), {0, 2, 4, 1, 3});
+  if (spreads)
+    return l.permute(l.reshape(x, {planes, factor, factor, deep[rank - 2], deep[rank - 1]}),
+                     {0, 3, 1, 4, 2});
+  return l.permute(l.reshape(x, {planes, deep[rank - 2], factor, deep[rank - 1], factor}),
+                   {0, 2, 4, 1, 3});
 }
 
 }  // namespace
@@ -154,22 +166,25 @@ Results shuffle_pixels(Lowering& l) {
 void add_movement(Rules& rules) {
   rules.add({"zeros", "zeros_like", "new_zeros", "zero", "empty", "empty_like", "new_empty"},
             filled_with([](Lowering& l) { return l.scalar(l.dtype(), 0); }));
-  rules.add({"ones", "ones_like", "new_ones"}, filled_with([](Lowering& l) { return l.scalar(l.dtype(), 1); }));
-  rules.add({"full", "full_like", "new_full"}, filled_with([](Lowering& l) { return l.operand("fill_value", l.dtype()); }));
+  rules.add({"ones", "ones_like", "new_ones"},
+            filled_with([](Lowering& l) { return l.scalar(l.dtype(), 1); }));
+  rules.add({"full", "full_like", "new_full"},
+            filled_with([](Lowering& l) { return l.operand("fill_value", l.dtype()); }));
   rules.add({"scalar_tensor"}, filled_with([](Lowering& l) { return l.operand("s", l.dtype()); }));
   rules.add({"fill"}, filled_with([](Lowering& l) { return l.operand("value", l.dtype()); }));
   rules.add({"copy"}, filled_with([](Lowering& l) {
-    Value* source = l.operand("src", l.dtype());
-    require(source->rank() <= std::ssize(l.sizes()), "its source has more dimensions");
-    return source;
-  }));
+              Value* source = l.operand("src", l.dtype());
+              require(source->rank() <= std::ssize(l.sizes()), "its source has more dimensions");
+              return source;
+            }));
   rules.add({"arange"}, arange);
   rules.add({"cat", "stack"}, join);
   rules.add({"repeat"}, repeat);
   rules.add({"roll"}, roll);
   rules.add({"flip"}, flip);
   rules.add({"constant_pad_nd"}, pad_with_constant);
-  rules.add({"reflection_pad1d", "reflection_pad2d", "replication_pad1d", "replication_pad2d"}, pad_with_edges);
+  rules.add({"reflection_pad1d", "reflection_pad2d", "replication_pad1d", "replication_pad2d"},
+            pad_with_edges);
   rules.add({"tril", "triu"}, triangle);
   rules.add({"slice_scatter", "select_scatter"}, overwrite);
   rules.add({"pixel_shuffle", "pixel_unshuffle"}, shuffle_pixels);

@@ -20,14 +20,19 @@ Results layer_norm(Lowering& l) {
   const Expr length = product(std::span(x->sizes()).subspan(kept));
   Shape rows(x->sizes().begin(), x->sizes().begin() + static_cast<int64_t>(kept));
   rows.push_back(length);
-  const auto flat = [&](Value* vector) { return vector != nullptr ? l.reshape(vector, {length}) : nullptr; };
+  const auto flat = [&](Value* vector) {
+    return vector != nullptr ? l.reshape(vector, {length}) : nullptr;
+  };
   const double epsilon = l["eps"].none() ? std::numeric_limits<float>::epsilon() : l["eps"].real();
-  return l.norm(l.reshape(x, rows), flat(l.floats("weight")), flat(l.floats("bias")), epsilon, l.name() == "native_layer_norm");
+  return l.norm(l.reshape(x, rows), flat(l.floats("weight")), flat(l.floats("bias")), epsilon,
+                l.name() == "native_layer_norm");
 }
 
 Value* normalise_groups(Lowering& l, Value* x, const Expr& groups) {
-  const Expr length = Expr::apply("floordiv", {x->sizes()[1], groups}) * product(std::span(x->sizes()).subspan(2));
-  Value* rows = l.norm(l.reshape(x, {x->sizes()[0], groups, length}), nullptr, nullptr, l["eps"].real(), true);
+  const Expr length =
+      Expr::apply("floordiv", {x->sizes()[1], groups}) * product(std::span(x->sizes()).subspan(2));
+  Value* rows = l.norm(l.reshape(x, {x->sizes()[0], groups, length}), nullptr, nullptr,
+                       l["eps"].real(), true);
   return affine(l, l.reshape(rows, x->sizes()), l.floats("weight"), l.floats("bias"));
 }
 
@@ -36,8 +41,8 @@ Results group_norm(Lowering& l) {
   return normalise_groups(l, l.floats("input"), l["group"].expr());
 }
 
-/// With stored statistics this is a scale and a shift for each channel. They are worked out on every
-/// call, from the buffers as they are then, and a convolution applies them in its epilogue.
+/// With stored statistics this is a scale and a shift for each channel. They are worked out on
+/// every call, from the buffers as they are then, and a convolution applies them in its epilogue.
 Results batch_norm(Lowering& l) {
   l.ignore({"momentum"});
   Value* x = l.floats("input");
@@ -47,7 +52,8 @@ Results batch_norm(Lowering& l) {
     return normalise_groups(l, x, x->sizes()[1]);  // Instance norm arrives in this form.
   }
   require(!l["running_mean"].none() && !l["running_var"].none(), "it has no statistics");
-  Value* scale = l.call("rsqrt", {l.call("add", {l.floats("running_var"), l.operand("eps", DType::f32)})});
+  Value* scale =
+      l.call("rsqrt", {l.call("add", {l.floats("running_var"), l.operand("eps", DType::f32)})});
   if (Value* weight = l.floats("weight")) scale = l.call("mul", {scale, weight});
   Value* shift = l.call("neg", {l.call("mul", {l.floats("running_mean"), scale})});
   if (Value* bias = l.floats("bias")) shift = l.call("add", {shift, bias});
@@ -60,8 +66,11 @@ Results softmax(Lowering& l) {
   if (x->rank() == 0) x = l.reshape(x, {1});
   const int64_t dim = l.dim("dim", x->rank());
   Value* rows = l.transpose(x, dim, x->rank() - 1);
-  const char* kind = l.name() == "_log_softmax" ? "log" : l.name() == "_safe_softmax" ? "safe" : "plain";
-  return l.transpose(l.add("softmax", {{"x", rows}, {"kind", kind}}, DType::f32, rows->sizes()), dim, x->rank() - 1);
+  const char* kind = l.name() == "_log_softmax"    ? "log"
+                     : l.name() == "_safe_softmax" ? "safe"
+                                                   : "plain";
+  return l.transpose(l.add("softmax", {{"x", rows}, {"kind", kind}}, DType::f32, rows->sizes()),
+                     dim, x->rank() - 1);
 }
 
 }  // namespace

@@ -5,7 +5,9 @@ namespace strop::lowering {
 namespace {
 
 Value* product_of(Lowering& l, Value* a, Value* b) {
-  if (a->rank() == 3) return l.add("matmul", {{"a", a}, {"b", b}}, DType::f32, with_size(a->sizes(), 2, b->sizes()[2]));
+  if (a->rank() == 3)
+    return l.add("matmul", {{"a", a}, {"b", b}}, DType::f32,
+                 with_size(a->sizes(), 2, b->sizes()[2]));
   if (b->rank() == 2) return l.linear(a, b);
   return l.reshape(l.linear(a, l.reshape(b, {b->sizes()[0], 1})), l.sizes());
 }
@@ -16,7 +18,9 @@ Rule plain_product(const char* second) {
 
 Rule product_plus(const char* first, const char* second) {
   return [first, second](Lowering& l) {
-    const auto scaled = [&](Value* x, const char* factor) { return l.call("mul", {x, l.operand(factor, DType::f32)}); };
+    const auto scaled = [&](Value* x, const char* factor) {
+      return l.call("mul", {x, l.operand(factor, DType::f32)});
+    };
     // A factor of zero means that its term is not even read, NaNs and all.
     require(l["alpha"].real() != 0, "its product is scaled by zero");
     Value* term = l.floats("self");
@@ -25,18 +29,25 @@ Rule product_plus(const char* first, const char* second) {
   };
 }
 
-Value* attend(Lowering& l, Value* q, Value* k, Value* v, Value* mask, const Argument& scale, bool causal, bool zero_masked_rows) {
-  const Expr factor = scale.none() ? Expr::apply("div", {1, Expr::apply("sqrt", {q->sizes()[3]})}) : Expr::real(scale.real());
+Value* attend(Lowering& l, Value* q, Value* k, Value* v, Value* mask, const Argument& scale,
+              bool causal, bool zero_masked_rows) {
+  const Expr factor = scale.none() ? Expr::apply("div", {1, Expr::apply("sqrt", {q->sizes()[3]})})
+                                   : Expr::real(scale.real());
   return l.add("attention",
-               {{"q", q}, {"k", k}, {"v", v}, {"mask", mask}, {"scale", factor}, {"causal", causal},
+               {{"q", q},
+                {"k", k},
+                {"v", v},
+                {"mask", mask},
+                {"scale", factor},
+                {"causal", causal},
                 {"zero_masked_rows", zero_masked_rows}},
                DType::f32, with_size(q->sizes(), 3, v->sizes()[3]));
 }
 
 Results flash_attention(Lowering& l) {
   require(l["dropout_p"].real() == 0, "there is no kernel for attention with dropout");
-  return attend(l, l.floats("query"), l.floats("key"), l.floats("value"), l.floats("attn_mask"), l["scale"],
-                l.flag("is_causal"), true);
+  return attend(l, l.floats("query"), l.floats("key"), l.floats("value"), l.floats("attn_mask"),
+                l["scale"], l.flag("is_causal"), true);
 }
 
 Value* dense(Lowering& l, Value* x, const std::string& weight, const std::string& bias) {
@@ -49,9 +60,12 @@ Value* additive_mask(Lowering& l) {
   Value* mask = l["mask"].optional();
   const Argument& type = l["mask_type"];
   if (mask == nullptr) return nullptr;
-  if (type.integer() == 1 && mask->rank() == 2) mask = l.reshape(mask, {mask->sizes()[0], 1, 1, mask->sizes()[1]});
-  require(mask->rank() == 4 || (type.integer() == 0 && mask->rank() == 2), "there is no kernel for its mask");
-  return l.call("where", {l.cast(mask, DType::boolean), l.real(-std::numeric_limits<double>::infinity()), l.real(0)});
+  if (type.integer() == 1 && mask->rank() == 2)
+    mask = l.reshape(mask, {mask->sizes()[0], 1, 1, mask->sizes()[1]});
+  require(mask->rank() == 4 || (type.integer() == 0 && mask->rank() == 2),
+          "there is no kernel for its mask");
+  return l.call("where", {l.cast(mask, DType::boolean),
+                          l.real(-std::numeric_limits<double>::infinity()), l.real(0)});
 }
 
 Value* multi_head(Lowering& l, const std::array<Value*, 3>& inputs, const Expr& heads) {
@@ -62,23 +76,30 @@ Value* multi_head(Lowering& l, const std::array<Value*, 3>& inputs, const Expr& 
     require(x->rank() == 3, "its input is not a batch of sequences");
     x = l.linear(x, l.transpose(l.slice(l.floats("qkv_weight"), 0, width * i, width), 0, 1),
                  l.slice(l.floats("qkv_bias"), 0, width * i, width));
-    projected[i] = l.transpose(l.reshape(x, {x->sizes()[0], x->sizes()[1], heads, Expr::apply("floordiv", {width, heads})}), 1, 2);
+    projected[i] = l.transpose(l.reshape(x, {x->sizes()[0], x->sizes()[1], heads,
+                                             Expr::apply("floordiv", {width, heads})}),
+                               1, 2);
   }
-  Value* mixed = attend(l, projected[0], projected[1], projected[2], additive_mask(l), {}, false, false);
-  return dense(l, l.reshape(l.transpose(mixed, 1, 2), inputs[0]->sizes()), "proj_weight", "proj_bias");
+  Value* mixed =
+      attend(l, projected[0], projected[1], projected[2], additive_mask(l), {}, false, false);
+  return dense(l, l.reshape(l.transpose(mixed, 1, 2), inputs[0]->sizes()), "proj_weight",
+               "proj_bias");
 }
 
 Results encoder_layer(Lowering& l) {
   Value* x = l.floats("src");
   const auto block = [&](const std::string& number, const auto& body) {
     const auto norm = [&](Value* y) {
-      return l.norm(y, l.floats("norm_weight_" + number), l.floats("norm_bias_" + number), l["eps"].real(), true);
+      return l.norm(y, l.floats("norm_weight_" + number), l.floats("norm_bias_" + number),
+                    l["eps"].real(), true);
     };
-    x = l.flag("norm_first") ? l.call("add", {body(norm(x)), x}) : norm(l.call("add", {body(x), x}));
+    x = l.flag("norm_first") ? l.call("add", {body(norm(x)), x})
+                             : norm(l.call("add", {body(x), x}));
   };
   block("1", [&](Value* y) { return multi_head(l, {y, y, y}, l["num_heads"].expr()); });
   block("2", [&](Value* y) {
-    Value* hidden = l.call(l.flag("use_gelu") ? "gelu_erf" : "relu", {dense(l, y, "ffn_weight_1", "ffn_bias_1")});
+    Value* hidden = l.call(l.flag("use_gelu") ? "gelu_erf" : "relu",
+                           {dense(l, y, "ffn_weight_1", "ffn_bias_1")});
     return dense(l, hidden, "ffn_weight_2", "ffn_bias_2");
   });
   return x;
@@ -97,7 +118,8 @@ void add_products(Rules& rules) {
   rules.add({"_transformer_encoder_layer_fwd"}, encoder_layer);
   rules.add({"_native_multi_head_attention"}, [](Lowering& l) {
     l.ignore({"need_weights", "average_attn_weights"});
-    return multi_head(l, {l.floats("query"), l.floats("key"), l.floats("value")}, l["num_head"].expr());
+    return multi_head(l, {l.floats("query"), l.floats("key"), l.floats("value")},
+                      l["num_head"].expr());
   });
 }
 

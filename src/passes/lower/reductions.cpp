@@ -11,7 +11,9 @@ namespace {
 Dims dims_of(Lowering& l, const Value* x) {
   l.ignore({"keepdim"});
   const Argument& given = l["dim"];
-  Dims dims = given.none() ? Dims{} : given.get<Expr>() != nullptr ? Dims{given.integer()} : given.integers();
+  Dims dims = given.none()                   ? Dims{}
+              : given.get<Expr>() != nullptr ? Dims{given.integer()}
+                                             : given.integers();
   if (dims.empty() || x->rank() == 0) return natural_order(x->rank());
   for (int64_t& dim : dims) dim = Lowering::wrap_dim(dim, x->rank());
   std::ranges::sort(dims);
@@ -52,7 +54,8 @@ Results any_or_all(Lowering& l) {
   const auto* list = l["dim"].get<Argument::List>();
   const Dims dims = dims_of(l, x);
   Value* decisive = l.test(l.name() == "any" ? "ne" : "eq", x, l.scalar(x->dtype(), 0));
-  Value* count = l.reduce("sum", l.cast(decisive, DType::f32), list != nullptr && list->empty() ? Dims{} : dims);
+  Value* count = l.reduce("sum", l.cast(decisive, DType::f32),
+                          list != nullptr && list->empty() ? Dims{} : dims);
   return l.test(l.name() == "any" ? "ne" : "eq", count, l.real(0));
 }
 
@@ -61,10 +64,12 @@ Results variance(Lowering& l) {
   const Dims dims = dims_of(l, x);
   Expr count = 1;
   for (const int64_t dim : dims) count = count * x->sizes()[dim];
-  const Expr freedom = Expr::apply("max", {count - (l["correction"].none() ? 1 : l.number("correction")), 0});
+  const Expr freedom =
+      Expr::apply("max", {count - (l["correction"].none() ? 1 : l.number("correction")), 0});
   Value* mean = l.mean(x, dims);
   Value* deviation = l.call("sub", {x, mean});
-  Value* spread = l.call("div", {l.reduce("sum", l.call("mul", {deviation, deviation}), dims), l.scalar(DType::f32, freedom)});
+  Value* spread = l.call("div", {l.reduce("sum", l.call("mul", {deviation, deviation}), dims),
+                                 l.scalar(DType::f32, freedom)});
   if (l.name().starts_with("std")) spread = l.call("sqrt", {spread});
   if (l.name().ends_with("mean")) return {spread, mean};
   return spread;
@@ -82,7 +87,8 @@ Results vector_norm(Lowering& l) {
   Expr count = 1;
   for (const int64_t dim : dims) count = count * x->sizes()[dim];
   if (order == 2 && count != 1) return length(l, x, dims);
-  require(order == 1 || order == 2 || (std::isinf(order) && product(x->sizes()) != 0), "there is no kernel for the order ", order);
+  require(order == 1 || order == 2 || (std::isinf(order) && product(x->sizes()) != 0),
+          "there is no kernel for the order ", order);
   return l.reduce(!std::isinf(order) ? "sum" : order > 0 ? "max" : "min", l.call("abs", {x}), dims);
 }
 
@@ -97,14 +103,18 @@ Results weight_norm(Lowering& l) {
 Results running_sum(Lowering& l) {
   Value* x = in_lane(l, in_result_type(l));
   const int64_t dim = l.dim("dim", x->rank());
-  return x->rank() == 0 ? x : l.add("running_sum", {{"x", x}, {"dim", dim}}, x->dtype(), x->sizes());
+  return x->rank() == 0 ? x
+                        : l.add("running_sum", {{"x", x}, {"dim", dim}}, x->dtype(), x->sizes());
 }
 
 }  // namespace
 
 void add_reductions(Rules& rules) {
-  rules.add({"sum"}, [](Lowering& l) { return l.reduce("sum", in_result_type(l), dims_of(l, l.tensor("self"))); });
-  rules.add({"mean"}, [](Lowering& l) { return l.mean(in_result_type(l), dims_of(l, l.tensor("self"))); });
+  rules.add({"sum"}, [](Lowering& l) {
+    return l.reduce("sum", in_result_type(l), dims_of(l, l.tensor("self")));
+  });
+  rules.add({"mean"},
+            [](Lowering& l) { return l.mean(in_result_type(l), dims_of(l, l.tensor("self"))); });
   rules.add({"amax", "amin", "max", "min"}, extreme);
   rules.add({"argmax", "argmin"}, [](Lowering& l) { return locate(l, l.tensor("self")); });
   rules.add({"any", "all"}, any_or_all);

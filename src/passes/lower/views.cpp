@@ -20,7 +20,8 @@ Results slice(Lowering& l) {
   l.ignore({"end"});
   Value* x = l.tensor("self");
   const int64_t dim = l.dim("dim", x->rank());
-  return l.slice(x, dim, slice_start(l["start"], x->sizes()[dim]), l.sizes()[dim], l["step"].expr());
+  return l.slice(x, dim, slice_start(l["start"], x->sizes()[dim]), l.sizes()[dim],
+                 l["step"].expr());
 }
 
 Results select(Lowering& l) {
@@ -49,12 +50,16 @@ Results restride(Lowering& l) {
   const Value* result = l.source().result();
   require(result->traced.has_value(), "its strides are not known");
   Value* root = l.roots().at(result->traced->storage);
-  require(!root->is_opaque() && root->dtype() == l.dtype() && root != result, "it views a tensor of another type");
+  require(!root->is_opaque() && root->dtype() == l.dtype() && root != result,
+          "it views a tensor of another type");
   // Nothing holds an input to the offset that it had when it was traced.
-  require(l["storage_offset"].none() || root->producer != nullptr, "it gives an offset into an input's memory");
+  require(l["storage_offset"].none() || root->producer != nullptr,
+          "it gives an offset into an input's memory");
   l.ignore({"self", "size", "stride", "dimension", "step", "offset", "dim1", "dim2"});
   return l.add("restride",
-               {{"x", root}, {"from", root->traced->strides}, {"strides", result->traced->strides},
+               {{"x", root},
+                {"from", root->traced->strides},
+                {"strides", result->traced->strides},
                 {"offset", result->traced->offset - root->traced->offset}},
                l.dtype(), l.sizes());
 }
@@ -62,13 +67,17 @@ Results restride(Lowering& l) {
 }  // namespace
 
 void add_views(Rules& rules) {
-  rules.add({"view", "_unsafe_view", "squeeze", "unsqueeze", "alias", "detach", "lift_fresh"}, reshape);
+  rules.add({"view", "_unsafe_view", "squeeze", "unsqueeze", "alias", "detach", "lift_fresh"},
+            reshape);
   rules.add({"permute"}, permute);
   rules.add({"slice"}, slice);
   rules.add({"select"}, select);
-  rules.add({"split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes", "unbind"}, split);
+  rules.add({"split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes", "unbind"},
+            split);
   rules.add({"as_strided", "unfold", "diagonal"}, restride);
-  rules.add({"t"}, [](Lowering& l) { return l.transpose(l.tensor("self"), 0, l.sizes().size() == 2 ? 1 : 0); });
+  rules.add({"t"}, [](Lowering& l) {
+    return l.transpose(l.tensor("self"), 0, l.sizes().size() == 2 ? 1 : 0);
+  });
   rules.add({"transpose"}, [](Lowering& l) {
     Value* x = l.tensor("self");
     return l.transpose(x, l.dim("dim0", x->rank()), l.dim("dim1", x->rank()));

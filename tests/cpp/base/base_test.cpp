@@ -22,7 +22,8 @@ Dims offsets_of(const Layout& layout) {
 TEST(Layout, AReshapedViewVisitsTheSameElementsInTheSameOrder) {
   const std::vector<Dims> shapes{{24}, {2, 12}, {6, 4}, {2, 3, 4}, {4, 1, 6}, {3, 2, 2, 2}, {8, 3}};
   int views = 0;
-  for (const Dims& strides : std::vector<Dims>{{12, 4, 1}, {24, 8, 2}, {30, 4, 1}, {1, 2, 6}, {0, 0, 1}}) {
+  for (const Dims& strides :
+       std::vector<Dims>{{12, 4, 1}, {24, 8, 2}, {30, 4, 1}, {1, 2, 6}, {0, 0, 1}}) {
     const Layout layout{{2, 3, 4}, strides};
     for (const Dims& shape : shapes) {
       if (const auto view = layout.reshaped(shape)) {
@@ -44,14 +45,17 @@ TEST(Layout, KnowsItsOrderAndWhetherItIsDense) {
 }
 
 TEST(LoopNest, VisitsEachElementOnce) {
-  for (const Layout& other : {Layout::dense({3, 2, 5000}, {2, 0, 1}), Layout::contiguous({3, 2, 5000})}) {
+  for (const Layout& other :
+       {Layout::dense({3, 2, 5000}, {2, 0, 1}), Layout::contiguous({3, 2, 5000})}) {
     const std::vector layouts{Layout::contiguous(other.sizes), other};
     const LoopNest nest(layouts);
     Dims seen(other.count(), -1);
     with_team(3, 0, [&](const Team& team) {
       nest.for_each(team, 100, [&](const LoopNest::Offsets& at, int64_t rows, int64_t cols) {
         for (int64_t i = 0; i < rows * cols; ++i) {
-          const auto offset = [&](size_t t) { return at[t] + i / cols * nest.row_stride(t) + i % cols * nest.col_stride(t); };
+          const auto offset = [&](size_t t) {
+            return at[t] + i / cols * nest.row_stride(t) + i % cols * nest.col_stride(t);
+          };
           seen[offset(0)] += offset(1) + 1;
         }
       });
@@ -71,7 +75,8 @@ TEST(Team, RunsEachTaskOnceAndPublishesItsWrites) {
   std::vector<int> counts(37);
   with_team(4, 0, [&](const Team& team) {
     for (int round = 0; round < 500; ++round) {
-      team.parallel_for(std::ssize(counts), [&](int64_t task, const Team&) { ++counts[(task + round) % 37]; });
+      team.parallel_for(std::ssize(counts),
+                        [&](int64_t task, const Team&) { ++counts[(task + round) % 37]; });
     }
   });
   EXPECT_EQ(counts, std::vector<int>(37, 500));
@@ -80,7 +85,9 @@ TEST(Team, RunsEachTaskOnceAndPublishesItsWrites) {
 TEST(Team, PassesAnErrorToTheCallerAndCarriesOn) {
   std::atomic<int> done = 0;
   with_team(3, 0, [&](const Team& team) {
-    EXPECT_THROW(team.parallel_for(9, [](int64_t task, const Team&) { require(task != 7, "seven"); }), Error);
+    EXPECT_THROW(
+        team.parallel_for(9, [](int64_t task, const Team&) { require(task != 7, "seven"); }),
+        Error);
     team.parallel_for(9, [&](int64_t, const Team&) { ++done; });
   });
   EXPECT_EQ(done, 9);

@@ -18,7 +18,9 @@ TEST(Expr, SumsAndProductsHaveOneForm) {
 
 TEST(Expr, EvaluatesAsPythonDoes) {
   const std::vector<Number> symbols{int64_t{-7}, int64_t{2}};
-  const auto value = [&](const char* op) { return Expr::apply(op, {Expr::symbol(0), Expr::symbol(1)}).evaluate(symbols); };
+  const auto value = [&](const char* op) {
+    return Expr::apply(op, {Expr::symbol(0), Expr::symbol(1)}).evaluate(symbols);
+  };
   EXPECT_EQ(value("floordiv"), Number(int64_t{-4}));
   EXPECT_EQ(value("mod"), Number(int64_t{1}));
   EXPECT_EQ(value("div"), Number(-3.5));
@@ -37,7 +39,8 @@ class SmallGraph : public ::testing::Test {
   Graph graph;
   Type type{DType::f32, {graph.add_symbol(int64_t{2}), 4}};
   Value* x = graph.add_input("x", type);
-  Node& split = graph.add_node("aten.pair.default", {{"self", x}, {"dims", Dims{0, 1}}}, {type, {.opaque = "on cuda"}}, "a.b");
+  Node& split = graph.add_node("aten.pair.default", {{"self", x}, {"dims", Dims{0, 1}}},
+                               {type, {.opaque = "on cuda"}}, "a.b");
   Node& relu = graph.add_node("relu", {{"a", split.result()}}, {type}, "a.c");
 };
 
@@ -58,7 +61,8 @@ TEST_F(SmallGraph, KeepsItsUsesUpToDate) {
 
 TEST_F(SmallGraph, TheVerifierNamesANodeThatRunsTooEarly) {
   graph.move_before(relu, split);
-  EXPECT_EQ(error_of([&] { verify(graph); }), "a.c: relu(a=%1) -> float32[s0, 4]: %1 is used before it is defined");
+  EXPECT_EQ(error_of([&] { verify(graph); }),
+            "a.c: relu(a=%1) -> float32[s0, 4]: %1 is used before it is defined");
 }
 
 TEST_F(SmallGraph, TheVerifierKeepsOpaqueValuesAndLateSizesFromKernels) {

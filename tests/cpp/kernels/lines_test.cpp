@@ -21,20 +21,27 @@ TEST(Norm, MatchesTheReferenceEvenFarFromZero) {
     for (const bool centre : {false, true}) {
       Floats x = random_floats(kRows * cols);
       for (float& value : x) value += 100;
-      const Floats addend = random_floats(kRows * cols), weight = random_floats(cols), bias = random_floats(cols);
+      const Floats addend = random_floats(kRows * cols), weight = random_floats(cols),
+                   bias = random_floats(cols);
       Doubles sums(x.size()), expected(x.size());
       for (size_t i = 0; i < x.size(); ++i) sums[i] = x[i] + addend[i];
       for (I row = 0; row < kRows; ++row) {
         const auto line = std::span(sums).subspan(row * cols, cols);
-        const double mean = centre ? std::reduce(line.begin(), line.end()) / static_cast<double>(cols) : 0;
+        const double mean =
+            centre ? std::reduce(line.begin(), line.end()) / static_cast<double>(cols) : 0;
         double variance = 0;
-        for (const double value : line) variance += (value - mean) * (value - mean) / static_cast<double>(cols);
-        for (I c = 0; c < cols; ++c) expected[row * cols + c] = (line[c] - mean) / std::sqrt(variance + 1e-3) * weight[c] + bias[c];
+        for (const double value : line)
+          variance += (value - mean) * (value - mean) / static_cast<double>(cols);
+        for (I c = 0; c < cols; ++c)
+          expected[row * cols + c] =
+              (line[c] - mean) / std::sqrt(variance + 1e-3) * weight[c] + bias[c];
       }
       on_every_target([&] {
         Floats out(x.size()), sum(x.size());
         with_team(2, 0, [&](const Team& team) {
-          normalise({kRows, cols, 1e-3F, centre, x.data(), addend.data(), weight.data(), bias.data(), out.data(), sum.data()}, team);
+          normalise({kRows, cols, 1e-3F, centre, x.data(), addend.data(), weight.data(),
+                     bias.data(), out.data(), sum.data()},
+                    team);
         });
         expect_close(sum, sums, 0);
         expect_close(out, expected, 5e-5);
@@ -54,7 +61,8 @@ TEST(Softmax, MatchesTheReferenceOnLargeMaskedAndPoisonedRows) {
       for (I i = 0; i < 4 * cols; ++i) {
         double total = 0;
         for (I c = 0; c < cols; ++c) total += std::exp(double{x[i / cols * cols + c]});
-        const double share = total == 0 && kind == Softmax::safe ? 0 : std::exp(double{x[i]}) / total;
+        const double share =
+            total == 0 && kind == Softmax::safe ? 0 : std::exp(double{x[i]}) / total;
         expected.push_back(kind == Softmax::logarithm ? std::log(share) : share);
       }
       on_every_target([&] {
@@ -85,7 +93,8 @@ TEST(Reduce, MatchesTheReferenceAlongAnyAxis) {
     on_every_target([&] {
       Floats out(lines), all(x.size());
       Dims found(lines);
-      for (const auto& [kind, expected] : {std::pair(Reduction::sum, sums), {Reduction::max, peaks}, {Reduction::min, troughs}}) {
+      for (const auto& [kind, expected] :
+           {std::pair(Reduction::sum, sums), {Reduction::max, peaks}, {Reduction::min, troughs}}) {
         reduce(kind, axis, x.data(), out.data(), Team());
         expect_close(out, expected);
       }
@@ -115,7 +124,8 @@ TEST(Resampling, SumsItsTaps) {
     Doubles expected;
     for (I i = 0; i < 4 * inner; ++i) {
       const float* line = &x[i / (2 * inner) * 3 * inner + i % inner];
-      expected.push_back(i / inner % 2 == 0 ? line[2 * inner] : 0.25 * line[0] + 0.75 * line[inner]);
+      expected.push_back(i / inner % 2 == 0 ? line[2 * inner]
+                                            : 0.25 * line[0] + 0.75 * line[inner]);
     }
     on_every_target([&] {
       Floats out(expected.size());
@@ -127,9 +137,11 @@ TEST(Resampling, SumsItsTaps) {
 
 TEST(Modulus, IsTheFloorRemainderForEveryInteger) {
   for (const I divisor : Dims{1, 2, 7, 100000, (I{1} << 32) + 1, INT64_MAX}) {
-    for (const I value : Dims{0, 1, -1, divisor, -divisor, divisor - 1, 123456789012345, INT64_MAX, INT64_MIN}) {
+    for (const I value :
+         Dims{0, 1, -1, divisor, -divisor, divisor - 1, 123456789012345, INT64_MAX, INT64_MIN}) {
       const I rest = value % divisor;
-      for (const bool many : {false, true}) EXPECT_EQ(Modulus(divisor, many).of(value), rest < 0 ? rest + divisor : rest);
+      for (const bool many : {false, true})
+        EXPECT_EQ(Modulus(divisor, many).of(value), rest < 0 ? rest + divisor : rest);
     }
   }
 }
@@ -144,8 +156,9 @@ TEST(Bags, PoolRaggedBagsAndRefuseBadOnes) {
   }
   const Floats weights = random_floats(std::ssize(ids));
   Floats out(kBags * kWidth);
-  Bags bags{Pooling::sum, table.data(), kRows, kWidth, kWidth, ids.data(), kRows, kSkipped,
-            offsets.data(), kBags, std::ssize(ids), 0, nullptr, out.data(), kWidth};
+  Bags bags{Pooling::sum, table.data(), kRows,          kWidth, kWidth,          ids.data(),
+            kRows,        kSkipped,     offsets.data(), kBags,  std::ssize(ids), 0,
+            nullptr,      out.data(),   kWidth};
   for (const Pooling pooling : {Pooling::sum, Pooling::mean, Pooling::max}) {
     bags.pooling = pooling;
     bags.weights = pooling == Pooling::sum ? weights.data() : nullptr;
@@ -154,12 +167,14 @@ TEST(Bags, PoolRaggedBagsAndRefuseBadOnes) {
       Doubles values;
       for (I at = offsets[i / kWidth]; at < offsets[i / kWidth] + i / kWidth % 5; ++at) {
         const I row = (ids[at] + 5 * kRows) % kRows;
-        if (row != kSkipped) values.push_back(table[row * kWidth + i % kWidth] * (pooling == Pooling::sum ? weights[at] : 1));
+        if (row != kSkipped)
+          values.push_back(table[row * kWidth + i % kWidth] *
+                           (pooling == Pooling::sum ? weights[at] : 1));
       }
       const double sum = std::reduce(values.begin(), values.end());
       expected.push_back(values.empty() || pooling == Pooling::sum ? sum
-                         : pooling == Pooling::max                 ? std::ranges::max(values)
-                                                                   : sum / static_cast<double>(values.size()));
+                         : pooling == Pooling::max ? std::ranges::max(values)
+                                                   : sum / static_cast<double>(values.size()));
     }
     on_every_target([&] {
       std::ranges::fill(out, NAN);

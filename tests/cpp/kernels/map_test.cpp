@@ -15,10 +15,15 @@ using I = int64_t;
 double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
 double truth(bool value) { return value ? 1 : 0; }
 
-#define REAL(name, expression) \
-  {name, []([[maybe_unused]] double a, [[maybe_unused]] double b, [[maybe_unused]] double c) -> double { return expression; }}
-#define INTEGER(name, expression) \
-  {name, []([[maybe_unused]] I a, [[maybe_unused]] I b, [[maybe_unused]] I c) -> I { return expression; }}
+#define REAL(name, expression)                                                                     \
+  {name,                                                                                           \
+   []([[maybe_unused]] double a, [[maybe_unused]] double b, [[maybe_unused]] double c) -> double { \
+     return expression;                                                                            \
+   }}
+#define INTEGER(name, expression)                                                    \
+  {name, []([[maybe_unused]] I a, [[maybe_unused]] I b, [[maybe_unused]] I c) -> I { \
+     return expression;                                                              \
+   }}
 
 // One line for each function.
 auto real_references() {
@@ -94,20 +99,23 @@ auto integer_references() {
 
 /// Applies a function to every a (down) and b (across); c is a.
 template <class T>
-std::vector<T> tabulate(const kernels::Function& function, DType type, std::vector<T> a, std::vector<T> b) {
+std::vector<T> tabulate(const kernels::Function& function, DType type, std::vector<T> a,
+                        std::vector<T> b) {
   const std::vector<DType> types(3, type);
   std::vector<int> arguments{0, 1, 2};
   arguments.resize(function.arity);
   const std::vector<Map::Call> calls{{function.name, type, arguments}};
   const std::array<Block, 3> inputs{{{a.data(), 0, 1}, {b.data(), 1, 0}, {a.data(), 0, 1}}};
   std::vector<T> out(a.size() * b.size());
-  Map(types, calls).run(std::ssize(b), std::ssize(a), inputs.data(), {out.data(), std::ssize(a), 1});
+  Map(types, calls)
+      .run(std::ssize(b), std::ssize(a), inputs.data(), {out.data(), std::ssize(a), 1});
   return out;
 }
 
 TEST(Map, EveryFunctionMatchesItsReferenceOnReals) {
-  const Floats special{0,    -0.0F, 1,     -1,    0.5,   2.5,      -3.5,      0.49999997F, 1e-40F, 1e-9F, -1e-9F,
-                       88.5, 89,    -100,  1e5F,  3e38F, -3e38F,   INFINITY,  -INFINITY,   NAN,    8388609};
+  const Floats special{0,           -0.0F,  1,      -1,       0.5,       2.5, -3.5,
+                       0.49999997F, 1e-40F, 1e-9F,  -1e-9F,   88.5,      89,  -100,
+                       1e5F,        3e38F,  -3e38F, INFINITY, -INFINITY, NAN, 8388609};
   Floats a = special;
   for (const float x : random_floats(700)) a.insert(a.end(), {x, 6 * x, 80 * x, 2e4F * x});
   const auto references = real_references();
@@ -118,7 +126,8 @@ TEST(Map, EveryFunctionMatchesItsReferenceOnReals) {
       const Floats b = function.arity > 1 ? special : Floats{0};
       Doubles expected;
       for (const float y : b) {
-        for (const float x : a) expected.push_back(static_cast<float>(references.at(function.name)(x, y, x)));
+        for (const float x : a)
+          expected.push_back(static_cast<float>(references.at(function.name)(x, y, x)));
       }
       expect_close(tabulate(function, DType::f32, a, b), expected, 1e-6);
     }
@@ -130,7 +139,8 @@ TEST(Map, FunctionsKeepTheirRelativeAccuracyNearZero) {
   on_every_target([&] {
     for (const char* name : {"expm1", "log1p", "sin", "tanh", "erf", "silu", "gelu_erf"}) {
       const Floats out = tabulate(*kernels::find_function(name), DType::f32, a, {0});
-      for (size_t i = 0; i < a.size(); ++i) EXPECT_NEAR(out[i] / real_references().at(name)(a[i], 0, 0), 1, 1e-6) << name;
+      for (size_t i = 0; i < a.size(); ++i)
+        EXPECT_NEAR(out[i] / real_references().at(name)(a[i], 0, 0), 1, 1e-6) << name;
     }
   });
 }
@@ -162,20 +172,25 @@ TEST(Map, AChainConvertsWrapsAndFollowsStrides) {
   Floats transposed = random_floats(kRows * kCols);
   std::vector<uint8_t> bytes(2 * kCols, 200);
   const std::vector types{DType::f32, DType::u8};
-  const std::vector<Map::Call> calls{{"add", DType::u8, {1, 1}}, {"cast", DType::f32, {2}},
-                                     {"mul", DType::f32, {0, 3}}, {"cast", DType::i32, {4}}};
+  const std::vector<Map::Call> calls{{"add", DType::u8, {1, 1}},
+                                     {"cast", DType::f32, {2}},
+                                     {"mul", DType::f32, {0, 3}},
+                                     {"cast", DType::i32, {4}}};
   const std::array<Block, 2> inputs{{{transposed.data(), 1, kRows}, {bytes.data(), 0, 2}}};
   on_every_target([&] {
     std::vector<int32_t> out(kRows * kCols);
     Map(types, calls).run(kRows, kCols, inputs.data(), {out.data(), kCols, 1});
-    for (I i = 0; i < kRows * kCols; ++i) ASSERT_EQ(out[i], static_cast<int32_t>(transposed[i % kCols * kRows + i / kCols] * 144));
+    for (I i = 0; i < kRows * kCols; ++i)
+      ASSERT_EQ(out[i], static_cast<int32_t>(transposed[i % kCols * kRows + i / kCols] * 144));
   });
 }
 
 TEST(Map, RefusesMalformedCalls) {
   const std::vector types{DType::i64};
-  for (const Map::Call& call : std::vector<Map::Call>{
-           {"nonesuch", DType::i64, {0}}, {"add", DType::i64, {0}}, {"neg", DType::i64, {1}}, {"exp", DType::f32, {0}}}) {
+  for (const Map::Call& call : std::vector<Map::Call>{{"nonesuch", DType::i64, {0}},
+                                                      {"add", DType::i64, {0}},
+                                                      {"neg", DType::i64, {1}},
+                                                      {"exp", DType::f32, {0}}}) {
     EXPECT_THROW(Map(types, {&call, 1}), Error) << call.function;
   }
 }
@@ -190,16 +205,21 @@ void expect_moves() {
   const Block target{to.data(), kCols, 1};
   for (const auto& [down, across] : {std::pair<I, I>(kCols, 1), {1, kRows}, {1, 0}, {0, 2}}) {
     kernels::copy(sizeof(T), kRows, kCols, {from.data(), down, across}, target);
-    for (I i = 0; i < kRows * kCols; ++i) ASSERT_EQ(to[i], from[i / kCols * down + i % kCols * across]);
+    for (I i = 0; i < kRows * kCols; ++i)
+      ASSERT_EQ(to[i], from[i / kCols * down + i % kCols * across]);
   }
   Dims backwards(kCols);
   for (I i = 0; i < kCols; ++i) backwards[i] = -1 - i;
-  const std::array<kernels::Lookup, 2> lookups{{{{backwards.data(), 1, 0}, kRows, kCols}, {{backwards.data(), 0, 1}, kCols, 1}}};
+  const std::array<kernels::Lookup, 2> lookups{
+      {{{backwards.data(), 1, 0}, kRows, kCols}, {{backwards.data(), 0, 1}, kCols, 1}}};
   kernels::gather(sizeof(T), kRows, kCols, {from.data(), 0, 0}, lookups, true, target);
   EXPECT_EQ(to, std::vector<T>(from.rbegin(), from.rend()));
-  kernels::gather(sizeof(T), kRows, kCols, {from.data(), 0, 1}, std::span(lookups).first(1), true, target);
-  for (I i = 0; i < kRows * kCols; ++i) ASSERT_EQ(to[i], from[(kRows - 1 - i / kCols) * kCols + i % kCols]);
-  EXPECT_THROW(kernels::gather(sizeof(T), kRows, kCols, {from.data(), 0, 0}, lookups, false, target), Error);
+  kernels::gather(sizeof(T), kRows, kCols, {from.data(), 0, 1}, std::span(lookups).first(1), true,
+                  target);
+  for (I i = 0; i < kRows * kCols; ++i)
+    ASSERT_EQ(to[i], from[(kRows - 1 - i / kCols) * kCols + i % kCols]);
+  EXPECT_THROW(
+      kernels::gather(sizeof(T), kRows, kCols, {from.data(), 0, 0}, lookups, false, target), Error);
 }
 
 TEST(Move, CopiesAndGathersElementsOfEverySize) {

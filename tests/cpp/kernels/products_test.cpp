@@ -26,8 +26,11 @@ Doubles multiply(Matrix a, Matrix b, I rows, I depth, I cols, double start = 0) 
 
 /// By rows, by columns, or with gaps both ways.
 Matrix stored(Floats& memory, I rows, I cols, int form) {
-  memory = random_floats(std::max<I>(rows * cols * (form == 2 ? 2 : 1), 1) + (rows * cols == 0 ? 2 * (rows + cols) : 0));
-  return form == 0 ? Matrix{memory.data(), cols, 1} : form == 1 ? Matrix{memory.data(), 1, rows} : Matrix{memory.data(), 2 * cols, 2};
+  memory = random_floats(std::max<I>(rows * cols * (form == 2 ? 2 : 1), 1) +
+                         (rows * cols == 0 ? 2 * (rows + cols) : 0));
+  return form == 0   ? Matrix{memory.data(), cols, 1}
+         : form == 1 ? Matrix{memory.data(), 1, rows}
+                     : Matrix{memory.data(), 2 * cols, 2};
 }
 
 void expect_product(I rows, I depth, I cols, int a_form, int b_form) {
@@ -36,14 +39,19 @@ void expect_product(I rows, I depth, I cols, int a_form, int b_form) {
   const Matrix a = stored(memory[0], rows, depth, a_form);
   const std::array<I, 2> widths{cols, 17};
   const std::array b{stored(memory[1], depth, cols, b_form), stored(memory[2], depth, 17, 1)};
-  const std::array expected{multiply(a, b[0], rows, depth, cols, 1), multiply(a, b[1], rows, depth, 17, 1)};
+  const std::array expected{multiply(a, b[0], rows, depth, cols, 1),
+                            multiply(a, b[1], rows, depth, 17, 1)};
   on_every_target([&] {
     for (const int threads : {1, 3}) {
       std::array out{Floats(rows * cols, NAN), Floats(rows * 17, NAN)};
-      const std::array<Factor, 2> factors{{{b[0], cols, out[0].data(), cols}, {b[1], 17, out[1].data(), 17}}};
-      with_team(threads, gemm_scratch_bytes(rows, depth, std::max<I>(cols, 17)), [&](const Team& team) {
-        gemm(a, rows, depth, factors, [&](size_t f, const Rectangle& area) { add_one(out[f], widths[f], area); }, team);
-      });
+      const std::array<Factor, 2> factors{
+          {{b[0], cols, out[0].data(), cols}, {b[1], 17, out[1].data(), 17}}};
+      with_team(
+          threads, gemm_scratch_bytes(rows, depth, std::max<I>(cols, 17)), [&](const Team& team) {
+            gemm(
+                a, rows, depth, factors,
+                [&](size_t f, const Rectangle& area) { add_one(out[f], widths[f], area); }, team);
+          });
       for (size_t f = 0; f < 2; ++f) expect_close(out[f], expected[f], 1e-5 * std::sqrt(depth + 1));
     }
   });
@@ -83,27 +91,33 @@ Doubles attend_plainly(const Attention& p) {
     const I item = index / p.heads;
     const I head = index % p.heads;
     const I shared = head / (p.heads / p.key_heads);
-    const Doubles scores = multiply(p.q.of(item, head), p.k.of(item, shared).transposed(), p.queries, p.depth, p.keys);
+    const Doubles scores =
+        multiply(p.q.of(item, head), p.k.of(item, shared).transposed(), p.queries, p.depth, p.keys);
     Floats weights(scores.size());
     for (I q = 0; q < p.queries; ++q) {
       double total = 0;
       for (I k = 0; k < (p.causal ? std::min(q + 1, p.keys) : p.keys); ++k) {
         const double bias = p.mask.first.data != nullptr ? *p.mask.of(item, head).at(q, k) : 0;
-        total += weights[q * p.keys + k] = static_cast<float>(std::exp(scores[q * p.keys + k] * p.scale + bias));
+        total += weights[q * p.keys + k] =
+            static_cast<float>(std::exp(scores[q * p.keys + k] * p.scale + bias));
       }
-      for (I k = 0; k < p.keys && !(total == 0 && p.zero_masked_rows); ++k) weights[q * p.keys + k] /= static_cast<float>(total);
+      for (I k = 0; k < p.keys && !(total == 0 && p.zero_masked_rows); ++k)
+        weights[q * p.keys + k] /= static_cast<float>(total);
     }
-    const Doubles mixed = multiply({weights.data(), p.keys, 1}, p.v.of(item, shared), p.queries, p.keys, p.value_depth);
+    const Doubles mixed = multiply({weights.data(), p.keys, 1}, p.v.of(item, shared), p.queries,
+                                   p.keys, p.value_depth);
     out.insert(out.end(), mixed.begin(), mixed.end());
   }
   return out;
 }
 
 TEST(Attention, MatchesTheReferenceWithEveryKindOfMask) {
-  for (const auto& [queries, keys] : {std::pair<I, I>(1, 70), {18, 18}, {50, 7}, {21, 270}, {200, 30}}) {
+  for (const auto& [queries, keys] :
+       {std::pair<I, I>(1, 70), {18, 18}, {50, 7}, {21, 270}, {200, 30}}) {
     for (int kind = 0; kind < 5; ++kind) {
       SCOPED_TRACE(str(queries, "x", keys, " kind ", kind));
-      Attention p{2, 2, 1 + kind % 2, queries, keys, 9, 19, 0.7F, kind == 1 || kind == 4, kind != 3};
+      Attention p{2,  2,    1 + kind % 2,           queries,  keys, 9,
+                  19, 0.7F, kind == 1 || kind == 4, kind != 3};
       const auto heads = [&](const Floats& memory, I count, I rows, I cols) {
         return Heads{{memory.data(), cols, 1}, count * rows * cols, rows * cols};
       };
@@ -122,7 +136,8 @@ TEST(Attention, MatchesTheReferenceWithEveryKindOfMask) {
       const Doubles expected = attend_plainly(p);
       on_every_target([&] {
         std::ranges::fill(out, 7);
-        with_team(1 + kind % 3, attention_scratch_bytes(9, 19, keys), [&](const Team& team) { attend(p, team); });
+        with_team(1 + kind % 3, attention_scratch_bytes(9, 19, keys),
+                  [&](const Team& team) { attend(p, team); });
         expect_close(out, expected);
       });
     }
@@ -131,7 +146,9 @@ TEST(Attention, MatchesTheReferenceWithEveryKindOfMask) {
 
 Window window(I channels, I side, I size, I stride, I dilation, I padding) {
   const auto slide = [&](I in) {
-    return Slide{in, (in + 2 * padding - (size - 1) * dilation - 1) / stride + 1, size, stride, dilation, padding};
+    return Slide{in,       (in + 2 * padding - (size - 1) * dilation - 1) / stride + 1,
+                 size,     stride,
+                 dilation, padding};
   };
   return {2, channels, slide(side), slide(side + 1)};
 }
@@ -152,7 +169,8 @@ void for_taps(const Window& w, const Floats& in, const Visit& visit) {
 Floats image_for(const Window& w) { return random_floats(w.batch * w.y.in * w.x.in * w.channels); }
 
 /// The convolution plus one. `strides` are the weights': of a filter, a tap and a channel.
-Doubles convolve(const Window& w, const Floats& in, const Floats& weights, I filters, I groups, std::array<I, 3> strides) {
+Doubles convolve(const Window& w, const Floats& in, const Floats& weights, I filters, I groups,
+                 std::array<I, 3> strides) {
   Doubles out(w.pixels() * filters, 1);
   const I channels = w.channels / groups;
   for_taps(w, in, [&](I pixel, I tap, const float* x) {
@@ -169,21 +187,28 @@ Doubles convolve(const Window& w, const Floats& in, const Floats& weights, I fil
 }
 
 TEST(Convolution, DirectMatchesTheReference) {
-  for (const auto& [w, filters, groups] : {std::tuple<Window, I, I>(window(3, 17, 5, 2, 1, 0), 64, 1),
-                                           {window(6, 9, 3, 1, 2, 0), 10, 2},
-                                           {window(20, 4, 3, 1, 1, 0), 200, 1},
-                                           {window(2, 20, 2, 1, 1, 0), 7, 1}}) {
+  for (const auto& [w, filters, groups] :
+       {std::tuple<Window, I, I>(window(3, 17, 5, 2, 1, 0), 64, 1),
+        {window(6, 9, 3, 1, 2, 0), 10, 2},
+        {window(20, 4, 3, 1, 1, 0), 200, 1},
+        {window(2, 20, 2, 1, 1, 0), 7, 1}}) {
     const I depth = w.taps() * w.channels / groups;
     const I cols = filters / groups;
     const Floats in = image_for(w);
     const Floats weights = random_floats(filters * depth);
-    const Doubles expected = convolve(w, in, weights, filters, groups, {depth, w.channels / groups, 1});
+    const Doubles expected =
+        convolve(w, in, weights, filters, groups, {depth, w.channels / groups, 1});
     on_every_target([&] {
       Floats packed(groups * packed_floats(depth, cols) + 48 * depth);
-      for (I g = 0; g < groups; ++g) pack_matrix({&weights[g * cols * depth], 1, depth}, depth, cols, &packed[g * packed_floats(depth, cols)]);
+      for (I g = 0; g < groups; ++g)
+        pack_matrix({&weights[g * cols * depth], 1, depth}, depth, cols,
+                    &packed[g * packed_floats(depth, cols)]);
       Floats out(expected.size(), NAN);
       with_team(3, 0, [&](const Team& team) {
-        Convolution(w, filters, groups).run(in.data(), packed.data(), out.data(), [&](const Rectangle& area) { add_one(out, filters, area); }, team);
+        Convolution(w, filters, groups)
+            .run(
+                in.data(), packed.data(), out.data(),
+                [&](const Rectangle& area) { add_one(out, filters, area); }, team);
       });
       expect_close(out, expected);
     });
@@ -191,7 +216,8 @@ TEST(Convolution, DirectMatchesTheReference) {
 }
 
 TEST(Convolution, WinogradMatchesTheReferenceAndKeepsInfinitiesLocal) {
-  for (const auto& [patch, side, padding] : {std::tuple<I, I, I>(2, 7, 1), {4, 9, 0}, {4, 22, 1}, {2, 11, 2}}) {
+  for (const auto& [patch, side, padding] :
+       {std::tuple<I, I, I>(2, 7, 1), {4, 9, 0}, {4, 22, 1}, {2, 11, 2}}) {
     const Winograd conv{window(17, side, 3, 1, 1, padding), 19, patch};
     Floats in = image_for(conv.window);
     in[in.size() / 3] = INFINITY;
@@ -203,8 +229,9 @@ TEST(Convolution, WinogradMatchesTheReferenceAndKeepsInfinitiesLocal) {
       Floats out(expected.size(), NAN);
       with_team(2, conv.scratch_bytes(), [&](const Team& team) {
         Winograd::pack(patch, weights.data(), 17, 19, packed.data(), team);
-        conv.run(in.data(), packed.data(), weights.data(), workspace.data(), out.data(),
-                 [&](const Rectangle& area) { add_one(out, 19, area); }, team);
+        conv.run(
+            in.data(), packed.data(), weights.data(), workspace.data(), out.data(),
+            [&](const Rectangle& area) { add_one(out, 19, area); }, team);
       });
       expect_close(out, expected, 1e-4);
     });
@@ -227,13 +254,16 @@ TEST(Window, DepthwiseAndPoolingMatchTheReference) {
     });
     on_every_target([&] {
       Floats out(peaks.size());
-      depthwise(w, in.data(), filters.data(), out.data(), [&](const Rectangle& area) { add_one(out, w.channels, area); }, Team());
+      depthwise(
+          w, in.data(), filters.data(), out.data(),
+          [&](const Rectangle& area) { add_one(out, w.channels, area); }, Team());
       expect_close(out, convolve(w, in, filters, w.channels, w.channels, {1, w.channels, 0}));
       max_pool(w, in.data(), out.data(), Team());
       expect_close(out, peaks, 0);
       for (const bool count_padding : {false, true}) {
         average_pool(w, count_padding, in.data(), out.data(), Team());
-        for (size_t i = 0; i < out.size(); ++i) out[i] *= static_cast<float>(count_padding ? static_cast<double>(w.taps()) : counts[i]);
+        for (size_t i = 0; i < out.size(); ++i)
+          out[i] *= static_cast<float>(count_padding ? static_cast<double>(w.taps()) : counts[i]);
         expect_close(out, sums);
       }
     });
@@ -252,21 +282,35 @@ TEST(Recurrence, BothCellsMatchTheReference) {
     Floats hidden = start;
     Floats memory = start;
     for (const I step : layer.reverse ? Dims{2, 1, 0} : Dims{0, 1, 2}) {
-      const Doubles product = multiply({hidden.data(), 0, 1}, {weights.data(), 1, kWidth}, 1, kWidth, gates);
+      const Doubles product =
+          multiply({hidden.data(), 0, 1}, {weights.data(), 1, kWidth}, 1, kWidth, gates);
       for (I i = 0; i < kWidth; ++i) {
         const auto x = [&](I gate) { return driven[step * gates + gate * kWidth + i]; };
         const auto h = [&](I gate) { return product[gate * kWidth + i] + bias[gate * kWidth + i]; };
         const double first = sigmoid(x(0) + h(0)), second = sigmoid(x(1) + h(1));
         memory[i] = static_cast<float>(second * memory[i] + first * std::tanh(x(2) + h(2)));
-        expected[step * kWidth + i] = layer.reverse ? (1 - second) * std::tanh(x(2) + first * h(2)) + second * hidden[i]
-                                                    : sigmoid(x(3) + h(3)) * std::tanh(memory[i]);
+        expected[step * kWidth + i] =
+            layer.reverse ? (1 - second) * std::tanh(x(2) + first * h(2)) + second * hidden[i]
+                          : sigmoid(x(3) + h(3)) * std::tanh(memory[i]);
         hidden[i] = static_cast<float>(expected[step * kWidth + i]);
       }
     }
     on_every_target([&] {
       Floats kept = start, workspace(gates), out(expected.size());
-      layer = {cell, layer.reverse, 3, 1, kWidth, driven.data(), weights.data(), bias.data(), start.data(), kept.data(), workspace.data(), out.data()};
-      with_team(1, gemm_scratch_bytes(1, kWidth, gates), [&](const Team& team) { recur(layer, team); });
+      layer = {cell,
+               layer.reverse,
+               3,
+               1,
+               kWidth,
+               driven.data(),
+               weights.data(),
+               bias.data(),
+               start.data(),
+               kept.data(),
+               workspace.data(),
+               out.data()};
+      with_team(1, gemm_scratch_bytes(1, kWidth, gates),
+                [&](const Team& team) { recur(layer, team); });
       expect_close(out, expected);
     });
   }

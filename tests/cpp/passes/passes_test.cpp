@@ -1,4 +1,5 @@
-// What needs no torch. tests/python/test_passes.py checks each fusion and its near misses against eager.
+// What needs no torch. tests/python/test_passes.py checks each fusion and its near misses against
+// eager.
 #include "passes/passes.h"
 
 #include "graph/print.h"
@@ -31,9 +32,13 @@ std::string optimised(Body body) {
 }
 
 TEST(Passes, FoldConstantsButNeverParameters) {
-  EXPECT_EQ(optimised([](Builder& b, Value* x, Value*) { return b.call("add", {x, b.mean(b.cast(b.arange(5), DType::f32), {0})}); }),
+  EXPECT_EQ(optimised([](Builder& b, Value* x, Value*) {
+              return b.call("add", {x, b.mean(b.cast(b.arange(5), DType::f32), {0})});
+            }),
             "map output ");
-  EXPECT_EQ(optimised([](Builder& b, Value* x, Value* w) { return b.call("add", {x, b.reduce("max", w, {0})}); }),
+  EXPECT_EQ(optimised([](Builder& b, Value* x, Value* w) {
+              return b.call("add", {x, b.reduce("max", w, {0})});
+            }),
             "reduce map output ");
 }
 
@@ -55,7 +60,8 @@ TEST(Passes, AGatedLayerWithAResidualIsTwoKernels) {
 
 TEST(Passes, SiblingsShareOneKernel) {
   EXPECT_EQ(optimised([](Builder& b, Value* x, Value* w) {
-              return b.concat({b.call("relu", {b.linear(x, w)}), b.linear(x, b.transpose(w, 0, 1))}, 1);
+              return b.concat({b.call("relu", {b.linear(x, w)}), b.linear(x, b.transpose(w, 0, 1))},
+                              1);
             }),
             "permute linear concat output ");
 }
@@ -63,7 +69,10 @@ TEST(Passes, SiblingsShareOneKernel) {
 TEST(Passes, ASpelledOutNormOfASumIsOneKernel) {
   EXPECT_EQ(optimised([](Builder& b, Value* x, Value* w) {
               Value* y = b.call("add", {x, b.slice(w, 0, 1, 6)});
-              return b.call("mul", {y, b.call("rsqrt", {b.call("add", {b.mean(b.call("mul", {y, y}), {1}), b.real(0.1)})})});
+              return b.call(
+                  "mul",
+                  {y, b.call("rsqrt",
+                             {b.call("add", {b.mean(b.call("mul", {y, y}), {1}), b.real(0.1)})})});
             }),
             "slice norm output ");
 }
@@ -83,7 +92,8 @@ TEST(Lowering, AnArgumentThatNoRuleReadsKeepsTheOpForeign) {
     const Type type{DType::f32, {3}};
     Arguments arguments{{"self", graph.add_input("x", type)}};
     if (with_decimals) arguments.emplace_back("decimals", 2);
-    graph.add_node("output", {{"x", graph.add_node("aten.round.any", arguments, {type}).result()}}, {});
+    graph.add_node("output", {{"x", graph.add_node("aten.round.any", arguments, {type}).result()}},
+                   {});
     lower(graph);
     const Node& node = graph.nodes().front();
     EXPECT_EQ(node.op, with_decimals ? "aten.round.any" : "round") << describe(graph);

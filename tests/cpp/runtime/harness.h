@@ -15,7 +15,12 @@ class Inputs {
     for (const Dims& sizes : shapes) {
       const Layout& layout = layouts_.emplace_back(Layout::contiguous(sizes));
       Floats& values = data.emplace_back(random_floats(layout.count()));
-      actuals.push_back({reinterpret_cast<std::byte*>(values.data()), DType::f32, layout.sizes, layout.strides, {}, 1});
+      actuals.push_back({reinterpret_cast<std::byte*>(values.data()),
+                         DType::f32,
+                         layout.sizes,
+                         layout.strides,
+                         {},
+                         1});
     }
   }
 

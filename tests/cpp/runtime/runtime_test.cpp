@@ -20,18 +20,27 @@ Graph model(int layers, bool with_passes = true) {
   Value* filters = graph.add_input("filters", {DType::f32, {32, 4, 3, 3}}, true);
   Value* weight = graph.add_input("weight", {DType::f32, {32, 32}}, true);
   Value* bias = graph.add_input("bias", {DType::f32, {32}}, true);
-  Value* packed = b.add("pack_filters", {{"filters", filters}, {"method", "direct"}, {"groups", 1}}, DType::f32,
-                        {ConvMethod::named("direct", {32, 4, 3, 3}, 1).packed_floats});
+  Value* packed = b.add("pack_filters", {{"filters", filters}, {"method", "direct"}, {"groups", 1}},
+                        DType::f32, {ConvMethod::named("direct", {32, 4, 3, 3}, 1).packed_floats});
   const Dims ones{1, 1};
   x = b.add("conv",
-            {{"x", x}, {"filters", filters}, {"packed", packed}, {"method", "direct"}, {"stride", ones},
-             {"dilation", ones}, {"padding", ones}, {"groups", 1}, {"epilogues", Argument::List(1)}},
+            {{"x", x},
+             {"filters", filters},
+             {"packed", packed},
+             {"method", "direct"},
+             {"stride", ones},
+             {"dilation", ones},
+             {"padding", ones},
+             {"groups", 1},
+             {"epilogues", Argument::List(1)}},
             DType::f32, {batch, 32, 8, 8});
   x = b.reshape(b.permute(b.call("tanh", {x}), {0, 2, 3, 1}), {batch, 64, 32});
   for (int layer = 0; layer < layers; ++layer) {
     Value* q = b.linear(x, b.transpose(weight, 0, 1), bias);
-    Value* scores = b.add("matmul", {{"a", q}, {"b", b.transpose(b.linear(x, weight), 1, 2)}}, DType::f32, {batch, 64, 64});
-    scores = b.add("softmax", {{"x", b.call("div", {scores, b.real(64)})}, {"kind", "plain"}}, DType::f32, scores->sizes());
+    Value* scores = b.add("matmul", {{"a", q}, {"b", b.transpose(b.linear(x, weight), 1, 2)}},
+                          DType::f32, {batch, 64, 64});
+    scores = b.add("softmax", {{"x", b.call("div", {scores, b.real(64)})}, {"kind", "plain"}},
+                   DType::f32, scores->sizes());
     Value* mixed = b.add("matmul", {{"a", scores}, {"b", x}}, DType::f32, x->sizes());
     x = b.norm(b.call("add", {mixed, x}), nullptr, bias, 1e-5, true);
   }
@@ -73,7 +82,9 @@ TEST(Runtime, AWarmCallAllocatesOnlyItsResult) {
 }
 
 TEST(Runtime, TheArenaDoesNotGrowWithDepth) {
-  const auto arena = [](int layers) { return Plan(Program(model(layers)), inputs_of(2).actuals).arena_bytes; };
+  const auto arena = [](int layers) {
+    return Plan(Program(model(layers)), inputs_of(2).actuals).arena_bytes;
+  };
   EXPECT_EQ(arena(4), arena(12));
 }
 
@@ -113,16 +124,19 @@ TEST(Runtime, ABadIndexNamesItsModuleAndOp) {
   Value* taken = b.take(graph.add_input("x", {DType::f32, {3}}), 0, b.arange(4));
   taken->producer->path = "tables.0";
   b.node("output", {{"x", taken}}, {});
-  EXPECT_EQ(error_of([&] { call(std::move(graph), {{3}}); }), "tables.0: gather: index 3 is out of range for a dimension of size 3");
+  EXPECT_EQ(error_of([&] { call(std::move(graph), {{3}}); }),
+            "tables.0: gather: index 3 is out of range for a dimension of size 3");
 }
 
 /// Negates a vector.
 class Negate final : public ForeignOp {
  public:
-  void run(const ForeignCall& call, Host& host, std::span<std::byte*> buffers, std::span<Number> /*symbols*/) const override {
+  void run(const ForeignCall& call, Host& host, std::span<std::byte*> buffers,
+           std::span<Number> /*symbols*/) const override {
     const Tensor& x = call.inputs[0].tensor;
     const int out = call.results[0].tensor.address.buffer;
-    const auto* from = reinterpret_cast<const float*>(static_cast<PlainHost&>(host).buffers.at(x.address.buffer).data());
+    const auto* from = reinterpret_cast<const float*>(
+        static_cast<PlainHost&>(host).buffers.at(x.address.buffer).data());
     buffers[out] = host.allocate(out, x.count() * 4);
     std::transform(from, from + x.count(), reinterpret_cast<float*>(buffers[out]), std::negate());
   }
@@ -133,13 +147,16 @@ TEST(Runtime, TheHostRunsForeignOpsOnItsOwnMemory) {
     Graph graph;
     Builder b(graph);
     Value* x = b.call("abs", {graph.add_input("x", {DType::f32, {5}})});
-    b.node("output", {{"x", b.call("add", {b.add("host.negate.default", {{"x", x}}, DType::f32, {5}), x})}}, {});
+    b.node("output",
+           {{"x", b.call("add", {b.add("host.negate.default", {{"x", x}}, DType::f32, {5}), x})}},
+           {});
     return graph;
   };
   const Program program(build(), [](const Node&) { return std::make_unique<Negate>(); });
   PlanCache plans(program);
   EXPECT_EQ(call(program, plans, {{5}}), Floats(5, 0));
-  EXPECT_EQ(error_of([&] { call(build(), {{5}}); }), "(root): host.negate.default: it needs libtorch");
+  EXPECT_EQ(error_of([&] { call(build(), {{5}}); }),
+            "(root): host.negate.default: it needs libtorch");
 }
 
 TEST(Weights, ASnapshotIsReplacedOnlyWhenItsSourceMayHaveChanged) {
@@ -162,12 +179,14 @@ TEST(Weights, ASnapshotIsReplacedOnlyWhenItsSourceMayHaveChanged) {
 
 TEST(Arena, BuffersThatLiveTogetherNeverOverlap) {
   std::vector<Lifetime> lives;
-  for (size_t i = 0; i < 200; ++i) lives.push_back({static_cast<int64_t>(i * 7919 % 1000), i / 2, i / 2 + i * 31 % 9});
+  for (size_t i = 0; i < 200; ++i)
+    lives.push_back({static_cast<int64_t>(i * 7919 % 1000), i / 2, i / 2 + i * 31 % 9});
   const ArenaLayout arena = lay_out_arena(lives);
   for (size_t i = 0; i < lives.size(); ++i) {
     EXPECT_EQ(arena.offsets[i] % kAlignment, 0);
     for (size_t j = i + 1; j < lives.size() && lives[j].first <= lives[i].last; ++j) {
-      EXPECT_TRUE(arena.offsets[i] + lives[i].bytes <= arena.offsets[j] || arena.offsets[j] + lives[j].bytes <= arena.offsets[i]);
+      EXPECT_TRUE(arena.offsets[i] + lives[i].bytes <= arena.offsets[j] ||
+                  arena.offsets[j] + lives[j].bytes <= arena.offsets[i]);
     }
   }
   EXPECT_LT(arena.bytes, 15'000);
@@ -187,7 +206,8 @@ TEST(Threads, EightMakeTheirFirstCallAtOnce) {
     for (int i = 0; i < kThreads; ++i) {
       threads.emplace_back([&, i] {
         start.arrive_and_wait();
-        for (int round = 0; round < 3; ++round) results[i] = call(program, plans, inputs[i], 2 * kThreads);
+        for (int round = 0; round < 3; ++round)
+          results[i] = call(program, plans, inputs[i], 2 * kThreads);
       });
     }
   }

@@ -1,0 +1,131 @@
+// Tells, in a few microseconds, that none of a set of Python objects has changed.
+#include <ATen/core/Tensor.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+
+#include <cstring>
+#include <unordered_set>
+
+#include "python/bindings.h"
+#include "python/tensor_objects.h"
+
+namespace strop {
+namespace {
+
+namespace py = pybind11;
+
+// It reads the version counters of dictionaries, which later versions of Python phase out.
+constexpr bool kSupported = PY_VERSION_HEX < 0x030C0000;
+
+/// A list of machine words, each with the value that it had.
+///
+/// It owns nothing. Objects must be added after whatever holds them, so that by the time a word is
+/// read, the earlier ones have shown that its object is still alive.
+class Witness {
+ public:
+  /// Notes the object's class, and what its attributes, items, code or contents are. Returns the
+  /// objects that the caller must keep alive, so that no other can take their address.
+  py::list add(py::handle handle) {
+    PyObject* object = handle.ptr();
+    py::list pinned;
+    if (!seen_.insert(object).second) return pinned;
+    const auto pin = [&](auto& field) {
+      note(field);
+      if (field != nullptr) pinned.append(py::handle(reinterpret_cast<PyObject*>(field)));
+    };
+    if (PyType_HasFeature(Py_TYPE(object), Py_TPFLAGS_HEAPTYPE) != 0 || PyModule_Check(object))
+      pin(object->ob_type);
+    if (const at::Tensor* tensor = tensor_in(object)) {
+      tensors_.emplace_back(tensor, facts_of(*tensor));
+      return pinned;
+    }
+    if (PyFunction_Check(object)) {
+      auto* function = reinterpret_cast<PyFunctionObject*>(object);
+      pin(function->func_code);
+      pin(function->func_defaults);
+      pin(function->func_kwdefaults);
+    }
+    if (PyCell_Check(object)) pin(reinterpret_cast<PyCellObject*>(object)->ob_ref);
+    if (PyDict_Check(object)) note_version(object);
+    if (PyType_Check(object)) {
+      pin(reinterpret_cast<PyTypeObject*>(object)->tp_mro);
+      note_version(reinterpret_cast<PyTypeObject*>(object)->tp_dict);
+    } else if (PyObject** attributes =
+                   PyDict_Check(object) ? nullptr : _PyObject_GetDictPtr(object)) {
+      note(*attributes);
+      if (*attributes != nullptr && seen_.insert(*attributes).second) note_version(*attributes);
+    }
+    return pinned;
+  }
+
+  bool holds() const {
+    for (const auto& [address, expected] : words_) {
+      uint64_t word = 0;
+      std::memcpy(&word, address, sizeof(word));
+      if (word != expected) return false;
+    }
+    return keys_ == thread_keys() && std::ranges::all_of(tensors_, [](const auto& each) {
+             return is_unchanged(*each.first, each.second);
+           });
+  }
+
+ private:
+  struct TensorFacts {
+    c10::DispatchKeySet keys;
+    caffe2::TypeMeta dtype;
+    c10::Device device;
+    bool requires_grad;
+    c10::DimVector sizes;
+    c10::DimVector strides;
+  };
+
+  static TensorFacts facts_of(const at::Tensor& t) {
+    return {t.key_set(),
+            t.dtype(),
+            t.device(),
+            t.requires_grad(),
+            c10::DimVector(t.sizes()),
+            c10::DimVector(t.strides())};
+  }
+
+  static bool is_unchanged(const at::Tensor& t, const TensorFacts& was) {
+    return t.key_set() == was.keys && t.dtype() == was.dtype && t.device() == was.device &&
+           t.requires_grad() == was.requires_grad && t.sizes().equals(was.sizes) &&
+           t.strides().equals(was.strides);
+  }
+
+  /// These decide how a tensor's own keys are read.
+  static std::pair<c10::DispatchKeySet, c10::DispatchKeySet> thread_keys() {
+    const auto keys = c10::impl::tls_local_dispatch_key_set();
+    return {keys.included_, keys.excluded_};
+  }
+
+  template <class Word>
+  void note(const Word& field) {
+    static_assert(sizeof(field) == sizeof(uint64_t));  // NOLINT(*-sizeof-expression)
+    auto& [address, value] = words_.emplace_back(static_cast<const void*>(&field), 0);
+    std::memcpy(&value, address, sizeof(value));
+  }
+
+  void note_version([[maybe_unused]] PyObject* dict) {
+#if PY_VERSION_HEX < 0x030C0000
+    if (dict != nullptr) note(reinterpret_cast<PyDictObject*>(dict)->ma_version_tag);
+#endif
+  }
+
+  std::vector<std::pair<const void*, uint64_t>> words_;
+  std::vector<std::pair<const at::Tensor*, TensorFacts>> tensors_;
+  std::pair<c10::DispatchKeySet, c10::DispatchKeySet> keys_ = thread_keys();
+  std::unordered_set<const PyObject*> seen_;
+};
+
+}  // namespace
+
+void bind_witness(py::module_& module) {
+  py::class_<Witness>(module, "Witness")
+      .def(py::init<>())
+      .def("add", &Witness::add)
+      .def("holds", &Witness::holds)
+      .attr("supported") = kSupported;
+}
+
+}  // namespace strop
