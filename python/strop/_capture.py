@@ -2,6 +2,7 @@
 
 import re
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -14,33 +15,62 @@ from strop import _private, _whole_ops
 from strop._backend import Backend, first_line
 from strop._native import native
 
-MOST_CAPTURES = 32  # Of one function.
-MOST_REPEATS = 6  # In a row, for one reason: the sign of state that changes on every call.
+MOST_CAPTURES = 64  # Of one function.
 MOST_FAILURES = 3  # In a row, of captures of calls that then ran without error.
 
+_INTEGER = re.compile(r"([\w.\[\]']+) == -?\d+")
 _MODE = re.compile("dispatch key set mismatch|GLOBAL_STATE")
+
+
+@dataclass
+class _Streak:
+    """Captures in a row for one reason: the sign of state that changes on every call."""
+
+    subject: str = ""
+    count: int = 0
+    seconds: float = 0
+
+    def is_too_long(self) -> bool:
+        return self.count >= 16 or (self.count >= 4 and self.seconds >= 10)
 
 
 @dataclass
 class Policy:
     """One compiled module's say in capturing, and what it has been told."""
 
+    module: "weakref.ref[nn.Module]"
     may_capture: bool = True
+    traces_hooks: bool = True
     recompiles: list[str] = field(default_factory=list)
+    streaks: dict[int, _Streak] = field(default_factory=dict)  # By the address of the code.
+
+    def untraced_hooks(self) -> list[FunctionType]:
+        module = self.module()
+        return [] if self.traces_hooks or module is None else _private.hook_functions(module)
+
+    def note_recompile(self, code: CodeType, reason: str, seconds: float) -> None:
+        self.recompiles.append(reason)
+        subject = re.split(" ==|[.,] expected", reason)[0]
+        streak = self.streaks.get(id(code))
+        if streak is None or streak.subject != subject:
+            streak = self.streaks[id(code)] = _Streak(subject)
+        streak.count += 1
+        streak.seconds += seconds
+        if streak.is_too_long() and self.traces_hooks:
+            # Most often a hook is adding to a list. Hooks then run in Python, between programs.
+            self.traces_hooks = False
+            if self.untraced_hooks():
+                del self.streaks[id(code)]
 
 
 @dataclass
 class _History:
-    reasons: list[str] = field(default_factory=list)
-    is_dynamic: bool = False
-    failures: int = 0
-    refusal: str | None = None
-    skip: Any = None  # Dynamo's verdict on a function that it cannot capture.
+    """What has been learnt about one function, whichever module ran it."""
 
-    def count_failure(self, reason: str) -> None:
-        self.failures += 1
-        if self.failures >= MOST_FAILURES:
-            self.refusal = reason
+    is_dynamic: bool = False
+    counters: list[str] = field(default_factory=list)  # Integer attributes that have changed.
+    failures: list[str] = field(default_factory=list)
+    skip: Any = None  # Dynamo's verdict on a function that it cannot capture.
 
 
 class _Current(threading.local):
@@ -67,7 +97,21 @@ class Handler(_private.FrameHandler):
             weakref.finalize(code, self._histories.pop, id(code), None)
         return self._histories.setdefault(id(code), _History())
 
-    def handle(self, frame: _private.Frame, capture: Callable[[bool], Any]) -> Any:
+    def _refusal(self, code: CodeType, policy: Policy, history: _History) -> str | None:
+        streak = policy.streaks.get(id(code))
+        if not policy.may_capture:
+            return "the call is unlike those of the warm-up"
+        if len(history.failures) >= MOST_FAILURES:
+            return history.failures[-1]
+        if streak is not None and streak.is_too_long():
+            return f"it was captured too often, because this keeps changing: {streak.subject}"
+        if len(self.captures_of(code)) >= MOST_CAPTURES:
+            return f"it was captured too often: {MOST_CAPTURES} times"
+        if any(hook.__code__ is code for hook in policy.untraced_hooks()):
+            return "a hook runs in Python"
+        return None
+
+    def handle(self, frame: _private.Frame, capture: _private.Capture) -> Any:
         policy, ledger = current.policy, native.current_ledger()
         if policy is None or ledger is None:
             return None
@@ -75,53 +119,49 @@ class Handler(_private.FrameHandler):
         if history.skip is not None:
             skip, history.skip = history.skip, None
             return skip
-        if not policy.may_capture:
-            return ledger.count_eager("the call is unlike those of the warm-up")
-        if history.refusal is not None and (history.failures or self.captures_of(frame.f_code)):
-            return ledger.count_eager(history.refusal)
+        if (refusal := self._refusal(frame.f_code, policy, history)) is not None:
+            ledger.count_eager(refusal)
+            return None
         with _private.capture_turn() as mine:
             if not mine:
-                return ledger.count_eager("another thread was capturing")
+                ledger.count_eager("another thread was capturing")
+                return None
             try:
                 outcome = self._capture(frame, capture, policy, history)
             except Exception as error:
                 reason = f"capture failed: {first_line(error)}"
-                current.if_valid.append(lambda: history.count_failure(reason))
-                return ledger.count_eager(reason)
+                current.if_valid.append(lambda: history.failures.append(reason))
+                ledger.count_eager(reason)
+                return None
         if _private.was_captured(outcome):
             return outcome
         current.if_valid.append(lambda: setattr(history, "skip", outcome))
         return _private.for_this_call(outcome)
 
     def _capture(
-        self,
-        frame: _private.Frame,
-        capture: Callable[[bool], Any],
-        policy: Policy,
-        history: _History,
+        self, frame: _private.Frame, capture: _private.Capture, policy: Policy, history: _History
     ) -> Any:
         is_first = not self.captures_of(frame.f_code)
-        if is_first:
-            history.reasons, history.refusal, history.is_dynamic = [], None, False
-        reason = None if is_first else _readable(self.why_no_capture_fits(frame))
+        guard = "" if is_first else self.why_no_capture_fits(frame)
+        if counter := _INTEGER.fullmatch(guard):
+            history.counters.append(counter[1])
         # A capture is quicker with fixed sizes. Once calls vary by more than a mode, all sizes may.
-        history.is_dynamic |= reason is not None and not _MODE.search(reason)
-        with _whole_ops.whole_recurrent_layers(), _whole_ops.whole_resizes():
+        history.is_dynamic = not is_first and (history.is_dynamic or not _MODE.search(guard))
+        start = time.monotonic()
+        with (
+            _whole_ops.whole_recurrent_layers(),
+            _whole_ops.whole_resizes(),
+            _private.left_to_python(policy.untraced_hooks()),
+        ):
             try:
-                outcome = capture(history.is_dynamic)
+                outcome = capture(history.is_dynamic, history.counters)
             except Exception:
                 if not history.is_dynamic:
                     raise
-                outcome = capture(False)
-        history.failures = 0
-        if reason is not None and _private.was_captured(outcome):
-            policy.recompiles.append(reason)
-            history.reasons.append(re.split(" ==|[.,] expected", reason)[0])
-            latest = history.reasons[-MOST_REPEATS:]
-            if len(history.reasons) + 1 >= MOST_CAPTURES or latest == [latest[0]] * MOST_REPEATS:
-                history.refusal = (
-                    f"{frame.f_code.co_name} was captured too often, last for: {reason}"
-                )
+                outcome = capture(False, [])
+        history.failures.clear()
+        if not is_first and _private.was_captured(outcome):
+            policy.note_recompile(frame.f_code, _readable(guard), time.monotonic() - start)
         return outcome
 
 

@@ -1,6 +1,6 @@
 """`strop.compile` and `strop.restore`: they change how a module is called, and nothing else."""
 
-import sys
+import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
@@ -19,21 +19,25 @@ Model = TypeVar("Model", bound=nn.Module)
 class CompiledCall:
     """Stands in for a module's `__call__`.
 
-    It finds its module in the caller's frame and holds none. So it makes no reference cycle, and a
-    shallow copy of the module, such as DataParallel's, still runs on its own attributes.
+    It holds its module weakly, to make no reference cycle, and prefers the one that is calling
+    it, so that a shallow copy, such as DataParallel's, runs on its own attributes.
     """
 
     def __init__(self, module: nn.Module) -> None:
         self.ledger = native.Ledger()
-        self.policy = _capture.Policy()
+        self.policy = _capture.Policy(weakref.ref(module))
         self.shortcuts = Shortcuts(_capture.entry_for(module))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # Copies and pickles of the module are plain.
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # A parent is being captured.
+            return _private.call_plainly(self.policy.module(), args, kwargs)  # type: ignore[arg-type]
         outer_handler = set_eval_frame(None)
-        module = sys._getframe(1).f_locals["self"]
+        module: Any = _private.module_calling_hook()
+        if module is None:
+            module = self.policy.module()
         current = _capture.current
         outer_policy, current.policy = current.policy, self.policy
         why_eager = native.enter(self.ledger)
@@ -74,7 +78,8 @@ def call_with(model: nn.Module, call: Any) -> Any:
 def calls_in(data: Iterable[Any], name: str) -> Iterable[Any]:
     if isinstance(data, Tensor | Mapping | str) or not isinstance(data, Iterable):
         raise TypeError(
-            f"{name} must be an iterable of calls, not a {type(data).__name__}: for one call, pass [call]"
+            f"{name} must be an iterable of calls, not a {type(data).__name__}: "
+            "for one call, pass [call]"
         )
     return data
 
@@ -107,7 +112,7 @@ def compile(model: Model, *, warmup: Iterable[Any] | None = None) -> Model:
     now, and nothing is captured later: a call unlike them runs eagerly.
     """
     check_module(model, "compile")
-    target = _private.compiled_by_torch(model) or model
+    target = _private.without_torch_compile(model)
     calls = None if warmup is None else calls_in(warmup, "warmup")
     hook = _private.call_hook(target)
     if not isinstance(hook, CompiledCall):
@@ -121,7 +126,7 @@ def compile(model: Model, *, warmup: Iterable[Any] | None = None) -> Model:
 
 
 def restore(model: Model) -> Model:
-    """Makes `model` and every module in it plain eager again. Works in place, and returns `model`."""
+    """Makes `model` and every module in it plain eager again, in place. Returns `model`."""
     check_module(model, "restore")
     for module in model.modules():
         if isinstance(_private.call_hook(module), CompiledCall):

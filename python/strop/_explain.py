@@ -109,7 +109,7 @@ def _time(model: nn.Module, data: Iterable[Any], report: Report) -> None:
     with torch.no_grad():
         for call in calls:  # Capturing and planning are not part of the time.
             call_with(model, call)
-        ledgers = _ledgers(_private.compiled_by_torch(model) or model, Report())
+        ledgers = _ledgers(_private.without_torch_compile(model), Report())
         profiles = [native.Profile() for _ in ledgers]
         try:
             for (_, ledger), profile in zip(ledgers, profiles, strict=True):
@@ -148,7 +148,7 @@ def explain(model: nn.Module, *, data: Iterable[Any] | None = None) -> Report:
     report = Report()
     if data is not None:
         _time(model, data, report)
-    model = _private.compiled_by_torch(model) or model
+    model = _private.without_torch_compile(model)
     captures = {id(c.executable): c for c in list(_backend.captures) if c.executable is not None}
     reasons: Counter[str] = Counter()
     fusions: Counter[str] = Counter()

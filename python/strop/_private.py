@@ -2,27 +2,35 @@
 
 import contextlib
 import copy
+import functools
+import re
+import sys
 import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 from unittest import mock
 
 import sympy
 import torch
 from torch import Tensor, fx, nn
-from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list, set_eval_frame
+from torch._C._dynamo import eval_frame
 from torch._dynamo import config, convert_frame, trace_rules
 from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.exc import RestartAnalysis
-from torch._dynamo.guards import GuardBuilder, get_guard_fail_reason_helper, install_guard
+from torch._dynamo.guards import (
+    GuardBuilder,
+    _get_closure_vars,
+    get_guard_fail_reason_helper,
+    install_guard,
+)
 from torch._dynamo.hooks import Hooks
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
-from torch._functorch.aot_autograd import aot_module_simplified
+from torch._functorch import aot_autograd
 from torch._guards import TracingContext
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import unset_fake_temporarily
@@ -34,7 +42,15 @@ __all__ = ["OpOverload", "set_eval_frame", "skip_code", "unset_fake_temporarily"
 # Dynamo steers itself with these, so a backend must let them through.
 RESTARTS = (RestartAnalysis,)
 
+# Torch's annotations of these are missing or too narrow.
+set_eval_frame: Callable[[Any], Any] = eval_frame.set_eval_frame
+_aot_module: Any = aot_autograd.aot_module_simplified
+_shape_config: Any = shape_config
+_compiler_config: Any = torch.compiler.config
+
 Frame = Any
+# Takes whether sizes are symbolic, and the names of integer attributes that are.
+Capture = Callable[[bool, Sequence[str]], Any]
 Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 
 
@@ -57,14 +73,19 @@ def call_plainly(self: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any])
     return self._call_impl(*args, **kwargs)
 
 
-def is_scripted(module: nn.Module) -> bool:
-    return type(module).__module__.startswith("torch.jit.")
+_CALLER = nn.Module._wrapped_call_impl.__code__
 
 
-def compiled_by_torch(module: nn.Module) -> nn.Module | None:
-    """What `torch.compile` wrapped to make this module, if it did."""
+def module_calling_hook() -> nn.Module | None:
+    """For a call hook to ask. There is none if Dynamo has inlined the module's `__call__`."""
+    frame = sys._getframe(2)
+    return frame.f_locals["self"] if frame.f_code is _CALLER else None
+
+
+def without_torch_compile(module: nn.Module) -> nn.Module:
+    """What `torch.compile` wrapped to make this module, or else the module."""
     is_wrapper = isinstance(module, torch._dynamo.eval_frame.OptimizedModule)
-    return module.get_submodule("_orig_mod") if is_wrapper else None
+    return module.get_submodule("_orig_mod") if is_wrapper else module
 
 
 # Dynamo.
@@ -128,7 +149,7 @@ class CapturedCode:
 
 
 def captures_of(function: Callable[..., Any]) -> list[CapturedCode]:
-    entries = _debug_get_cache_entry_list(function.__code__)
+    entries = eval_frame._debug_get_cache_entry_list(function.__code__)
     return [CapturedCode(function, entry) for entry in entries if entry.code is not None]
 
 
@@ -146,7 +167,11 @@ class FrameHandler:
         if trace_rules.check(frame.f_code):
             return self._convert(frame, entry, state)
 
-        def capture(dynamic: bool) -> Any:
+        def capture(dynamic: bool, integers: Sequence[str]) -> Any:
+            sources = [
+                re.escape(re.sub(r"^(\w+)(?<!^G)", r"L['\1']", name)) + "$" for name in integers
+            ]
+            sources.append(torch.compiler.config.dynamic_sources)
             with (
                 config.patch(
                     allow_rnn=True,
@@ -157,7 +182,8 @@ class FrameHandler:
                     recompile_limit=1 << 20,  # The subclass decides when to stop.
                     accumulated_recompile_limit=1 << 20,
                 ),
-                shape_config.patch(use_duck_shape=False),
+                _shape_config.patch(use_duck_shape=False),
+                _compiler_config.patch(dynamic_sources=",".join(filter(None, sources))),
                 unguarded_convolutions(),
             ):
                 return self._convert(frame, entry, state)
@@ -166,13 +192,17 @@ class FrameHandler:
         eagerly = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
         return self.handle(frame, capture) or ConvertFrameReturn(eagerly, apply_to_code=False)
 
-    def handle(self, frame: Frame, capture: Callable[[bool], Any]) -> Any:
-        """Returns what `capture(dynamic)` did, or None for an eager call."""
+    def handle(self, frame: Frame, capture: Capture) -> Any:
+        """Returns what `capture` did, or None for an eager call."""
         raise NotImplementedError
 
     def captures_of(self, code: CodeType) -> list[Any]:
         backend = self._torchdynamo_orig_backend
-        return [entry for entry in _debug_get_cache_entry_list(code) if entry.backend is backend]
+        return [
+            entry
+            for entry in eval_frame._debug_get_cache_entry_list(code)
+            if entry.backend is backend
+        ]
 
     def why_no_capture_fits(self, frame: Frame) -> str:
         """The guard that fails in the capture that was made last."""
@@ -229,15 +259,37 @@ def _guard_contents(builder: GuardBuilder, guard: Any) -> None:
         contents = copy.deepcopy(list(value))
     else:
         return
-    manager = builder.get_guard_manager(guard)
-    manager.add_lambda_guard(
-        lambda now: list(now) == contents, [f"{guard.name} == {contents}"], None
+    builder.add_python_lambda_leaf_guard_to_root(
+        [f"list({builder.arg_ref(guard)}) == ___contents"],
+        [f"list({guard.name}) == {contents}"],
+        closure_vars={**_get_closure_vars(), "___contents": contents},
     )
 
 
 def _nested(items: tuple[Any, ...]) -> Iterator[Any]:
     for item in items:
         yield from _nested(item) if isinstance(item, tuple) else [item]
+
+
+def hook_functions(root: nn.Module) -> list[FunctionType]:
+    """The functions behind the forward hooks of a module tree, and behind the global ones."""
+    tables = [nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks]
+    tables += [t for m in root.modules() for t in (m._forward_hooks, m._forward_pre_hooks)]
+    functions = set()
+    for hook in (hook for table in tables for hook in table.values()):
+        while isinstance(hook, functools.partial | MethodType):
+            hook = hook.__func__ if isinstance(hook, MethodType) else hook.func
+        functions.add(hook if isinstance(hook, FunctionType) else type(hook).__call__)
+    return [function for function in functions if isinstance(function, FunctionType)]
+
+
+@contextlib.contextmanager
+def left_to_python(functions: Sequence[FunctionType]) -> Iterator[None]:
+    """Makes a capture end its graph at a call of any of these."""
+    with contextlib.ExitStack() as stack:
+        for function in functions:
+            stack.enter_context(mock.patch.dict(vars(function), _torchdynamo_disable=True))
+        yield
 
 
 def captured_scope() -> dict[str, Any]:
@@ -255,7 +307,7 @@ def graph_break_reason(graph: fx.GraphModule) -> str | None:
         if cause.user_stack
         else ""
     )
-    return cause.reason.strip().splitlines()[0] + place
+    return str(cause.reason).strip().splitlines()[0] + place
 
 
 def input_source(placeholder: fx.Node) -> str:
@@ -280,6 +332,11 @@ class Functional:
     mutated: Sequence[int]  # The inputs that `run` writes to afterwards.
 
 
+def _result_count(graph: fx.GraphModule) -> int:
+    results: Any = graph.graph.output_node().args[0]
+    return len(results)
+
+
 def functionalise(
     graph: fx.GraphModule,
     inputs: Sequence[Any],
@@ -302,7 +359,7 @@ def functionalise(
             and facts.num_outputs_aliased == 0
             and facts.grad_enabled_mutation is None
             and not facts.tokens
-            and len(aten.graph.output_node().args[0]) == len(graph.graph.output_node().args[0])
+            and _result_count(aten) == _result_count(graph)
             and all(type(x) in (Tensor, nn.Parameter) for x in inputs if isinstance(x, Tensor))
         )
         run: Any = compiler(aten)
@@ -312,9 +369,7 @@ def functionalise(
     def refuse(_aten: fx.GraphModule, _inputs: Any) -> Any:
         raise NeedsGradientsError
 
-    run = aot_module_simplified(
-        graph, inputs, fw_compiler=refuse, inference_compiler=compile_inference
-    )
+    run = _aot_module(graph, inputs, fw_compiler=refuse, inference_compiler=compile_inference)
     return Functional(run, is_whole, mutated)
 
 
@@ -355,7 +410,7 @@ def unguarded_convolutions() -> Iterator[None]:
 
     The answer depends on thresholds of size, each of which would otherwise cost a capture.
     """
-    select = torch._C._select_conv_backend  # type: ignore[attr-defined]
+    select = torch._C._select_conv_backend
 
     def unguarded(x: Tensor, *args: Any, **kwargs: Any) -> Any:
         shapes = getattr(getattr(x, "fake_mode", None), "shape_env", None)
@@ -373,7 +428,7 @@ def map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
     return tree_map_only(Tensor, lambda tensor: function(tensor.detach()), tree)
 
 
-def schema_of(op: OpOverload) -> torch.FunctionSchema:
+def schema_of(op: OpOverload) -> Any:
     return op._schema
 
 
@@ -386,5 +441,5 @@ def expression_of(number: torch.SymInt | torch.SymFloat | torch.SymBool) -> symp
 
 
 def example_of(number: torch.SymInt | torch.SymFloat) -> float | None:
-    hint: float | None = number.node.hint
-    return hint
+    hint: Any = number.node.hint
+    return hint if isinstance(hint, int | float) else None

@@ -160,8 +160,8 @@ class Shortcuts:
     def __init__(self, entry: Callable[..., Any]) -> None:
         self._entry = entry
         self._shortcuts: list[_Shortcut] = []
-        # Making one takes some milliseconds, so a module that keeps changing tries ever more rarely.
-        self._misses = 0
+        # Making one takes milliseconds, so a module that keeps changing tries ever more rarely.
+        self._hits = self._misses = 0
         self._patience = 2
 
     def find(self, module: nn.Module, args: Any, kwargs: Any) -> Callable[..., Any]:
@@ -171,8 +171,11 @@ class Shortcuts:
             if shortcut.module() is module and shortcut.holds():
                 function = shortcut.function()
                 if function is not None and shortcut.fits(names):
+                    self._hits += 1
                     return function
         self._misses += 1
+        if self._hits >= 256:  # The last one paid for itself.
+            self._hits, self._patience = 0, 2
         if self._misses >= self._patience and native.Witness.supported:
             self._misses, self._patience = 0, min(2 * self._patience, 4096)
             self._learn(module, names)

@@ -116,7 +116,7 @@ class Translation:
 
     def _call(self, node: fx.Node) -> Any:
         op = node.target
-        example = node.meta.get("val")
+        example: Any = node.meta.get("val")
         if op is operator.getitem:
             return self._argument(node.args[0])[node.args[1]]
         if isinstance(example, Symbolic) and self._symbols.knows(example):
@@ -154,7 +154,7 @@ class Translation:
 
         return regroup(example) if schema.returns else None
 
-    def _arguments(self, node: fx.Node, schema: torch.FunctionSchema) -> dict[str, Any]:
+    def _arguments(self, node: fx.Node, schema: Any) -> dict[str, Any]:
         given = dict(
             zip((parameter.name for parameter in schema.arguments), node.args, strict=False)
         )

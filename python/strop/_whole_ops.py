@@ -1,4 +1,4 @@
-"""Keeps ops whole that tracing would take apart, and mends one place where it departs from eager."""
+"""Keeps ops whole that tracing would take apart, and mends where it departs from eager."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -114,7 +114,7 @@ def _zero_trailing_padding(x: Tensor, mask: Tensor) -> Tensor:
 
 
 def zero_encoder_padding(graph: fx.GraphModule) -> None:
-    """`nn.TransformerEncoder` returns zeros for trailing padding, except when it is being traced."""
+    """`nn.TransformerEncoder` returns zeros for trailing padding, except while it is traced."""
     for node in list(graph.graph.nodes):
         if not _private.is_encoder_layer(node) or node.args[-1] != 1:  # Only keys are masked.
             continue

@@ -1,6 +1,7 @@
 #include "torch/torch_pool.h"
 
 #include <ATen/Parallel.h>
+#include <omp.h>
 #include <pthread.h>
 
 #include <atomic>
@@ -14,7 +15,8 @@ std::atomic<bool> forked{false};
 [[maybe_unused]] const int kForkHandler = pthread_atfork(nullptr, nullptr, [] {
   forked = true;
   // If it was the engine that started the pool, torch's own ops must not be the ones to pay.
-  if (launched) at::set_num_threads(1);
+  // at::set_num_threads would also join another pool's threads, which the child does not have.
+  if (launched) omp_set_num_threads(1);
 });
 
 class TorchPool final : public ThreadPool {

@@ -63,6 +63,16 @@ def test_effects_happen_once_and_branches_follow_the_data():
     assert strop.explain(model).graph_breaks
 
 
+def test_a_counter_and_a_recording_hook_stay_on_the_engine():
+    model, seen = strop.compile(nn.Sequential(Stateful(), nn.Identity())), []
+    model[1].register_forward_hook(lambda _module, _args, result: seen.append(result))
+    with on_engine(model, calls=20):
+        results = [model(-torch.ones(3)) for _ in range(20)]
+    assert model[0].calls == 20
+    assert_same(seen, results)
+    assert_same(results[-1], torch.tensor([1.0, 2, 2]).cos() * 20)
+
+
 def test_a_mutated_input_that_overlaps_another():
     def function(a, b):
         a.add_(1)

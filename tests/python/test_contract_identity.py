@@ -173,6 +173,21 @@ def test_a_hook_fires_once_a_call_while_it_is_there(path, kind):
     assert len(seen) == 2
 
 
+def test_a_hook_that_keeps_a_growing_list_ends_up_between_programs():
+    model, seen = warmed(), []
+    model.block.conv.register_forward_hook(lambda _module, _args, result: seen.append(result))
+    with on_engine(model, calls=20):
+        for _ in range(20):
+            model(image())
+    captures = len(strop.explain(model).recompiles)
+    x = image()
+    with on_engine(model, calls=5):
+        results = [model(x) for _ in range(5)]
+    assert len(seen) == 25
+    assert len(strop.explain(model).recompiles) == captures
+    assert_same((results[-1], seen[-1]), (model.forward(x), model.block.conv.forward(x)))
+
+
 def test_a_global_hook_fires_for_every_module():
     model, names = warmed(), []
     with nn.modules.module.register_module_forward_hook(lambda m, *_: names.append(type(m))):
@@ -236,6 +251,17 @@ def test_a_compiled_child_of_a_compiled_parent():
     parent = strop.compile(nn.Sequential(warmed(), nn.Tanh()))
     check_call(parent, image())
     check_call(parent[0], image())
+
+
+class OwnCall(nn.Linear):
+    def __call__(self, x):
+        return super().__call__(x) + 1
+
+
+def test_a_compiled_child_with_its_own_call_joins_its_parents_program():
+    parent = strop.compile(nn.Sequential(strop.compile(OwnCall(3, 3)), nn.Tanh()))
+    check_call(parent, torch.randn(2, 3))
+    assert len(strop.explain(parent).programs) == 1
 
 
 def test_torch_tools_still_see_the_plain_module():

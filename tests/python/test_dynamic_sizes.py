@@ -66,10 +66,10 @@ def test_state_that_changes_on_every_call_stops_being_captured():
         strop.compile(Function(lambda x, name: x + len(name))),
         Function(lambda x, name: x + len(name)),
     )
-    for count in range(20):
+    for count in range(24):
         assert_same(model(torch.ones(2), "x" * count), plain(torch.ones(2), "x" * count))
     report = strop.explain(model)
-    assert len(report.programs) <= 8
+    assert len(report.programs) <= 17
     assert "captured too often" in str(report)
     check_call(model, torch.ones(2), "x")
 

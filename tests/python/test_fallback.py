@@ -142,7 +142,8 @@ with torch.no_grad():
     import strop
     assert strop.explain(model).engine_calls == 1
     from bench import workloads
-    for model, args in [(workloads.Ranker(100), workloads.clicks(2)), (workloads.Embedder(), workloads.text(1, 8))]:
+    models = workloads.Ranker(100), workloads.Embedder()
+    for model, args in zip(models, [workloads.clicks(2), workloads.text(1, 8)]):
         expected = model.eval()(*args)
         torch.testing.assert_close(strop.compile(model)(*args), expected)
         report = strop.explain(model)

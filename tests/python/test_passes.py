@@ -1,4 +1,4 @@
-"""Each fusion fires on its pattern, does not on a near miss, and keeps eager's values either way."""
+"""Each fusion fires on its pattern, and not on a near miss; both keep eager's values."""
 
 import pytest
 import torch
@@ -123,3 +123,18 @@ def test_torchs_encoder_gives_eagers_values_at_padded_positions(lengths, trailin
         None,
         padding if trailing else padding.flip(1),
     )
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda: nn.ConvTranspose2d(4, 6, (2, 3), (2, 3)),
+        lambda: nn.Sequential(nn.Flatten(2), nn.ConvTranspose1d(4, 3, 2, 2), nn.MaxPool1d(3, 2, 1)),
+        lambda: nn.Sequential(
+            nn.Upsample(scale_factor=2, mode="bilinear"), nn.AdaptiveAvgPool2d(5)
+        ),
+        lambda: nn.InstanceNorm2d(4, affine=True),
+    ],
+)
+def test_image_layers_that_torchs_samples_miss(layer):
+    check(layer(), torch.randn(2, 4, 7, 9))

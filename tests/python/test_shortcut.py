@@ -1,4 +1,4 @@
-"""A warm module skips most of Dynamo's guards. Each kind of thing that they look at still counts."""
+"""A warm module skips most of Dynamo's guards. Each kind of thing that they read still counts."""
 
 import collections
 import dataclasses

@@ -229,7 +229,8 @@ def row(name):
             error = max(error, ((got - want).abs().max() / want.abs().max()).item())
     report = strop.explain(model)
     left = ", ".join(report.torch_ops) or ("none" if report.eager_calls == 0 else "all")
-    return f"| {name} | {error:.0e} | {len(report.programs)} | {left} | {speed_up(model, plain, inputs):.1f}x |"
+    speed = speed_up(model, plain, inputs)
+    return f"| {name} | {error:.0e} | {len(report.programs)} | {left} | {speed:.1f}x |"
 
 
 if __name__ == "__main__":
