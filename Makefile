@@ -68,7 +68,8 @@ lint: setup .venv/group-lint
 	scripts/check-layers
 	clang-format-$(LLVM) --dry-run --Werror $(CXX_FILES)
 	run-clang-tidy-$(LLVM) -quiet -p build/python -extra-arg=-DHWY_COMPILE_ONLY_STATIC \
-		-extra-arg=-Wno-error '$(CURDIR)/(src|tests)/'
+		-extra-arg=-Wno-error -extra-arg=-idirafter$$(g++ -print-file-name=include) \
+		'$(CURDIR)/(src|tests)/'
 
 format: .venv/group-lint
 	$(BIN)/ruff check --fix-only --quiet .

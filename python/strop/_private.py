@@ -153,18 +153,28 @@ def captures_of(function: Callable[..., Any]) -> list[CapturedCode]:
     return [CapturedCode(function, entry) for entry in entries if entry.code is not None]
 
 
+def _is_transformer_forward(code: CodeType) -> bool:
+    """Dynamo starts no capture in torch's own code. These break the graph to look at their masks,
+    and would otherwise run eagerly from there on."""
+    return code.co_filename == nn.modules.transformer.__file__ and "forward" in code.co_name
+
+
 class FrameHandler:
     """What Dynamo calls for each Python frame that none of its captures fits."""
 
     def __init__(self, backend: Backend) -> None:
         self._torchdynamo_orig_backend = backend  # Dynamo keys its captures by this.
-        hooks = Hooks()
-        self._convert = convert_frame.catch_errors_wrapper(
-            convert_frame.convert_frame(backend, hooks), hooks
-        )
+        self._hooks = Hooks()
+        self._convert_any = convert_frame.convert_frame(backend, self._hooks)
+        self._convert_users = convert_frame.catch_errors_wrapper(self._convert_any, self._hooks)
+
+    def _convert(self, frame: Frame, entry: Any, state: Any) -> Any:
+        if _is_transformer_forward(frame.f_code):
+            return self._convert_any(frame, entry, self._hooks, state)
+        return self._convert_users(frame, entry, state)
 
     def __call__(self, frame: Frame, entry: Any, state: Any) -> Any:
-        if trace_rules.check(frame.f_code):
+        if trace_rules.check(frame.f_code) and not _is_transformer_forward(frame.f_code):
             return self._convert(frame, entry, state)
 
         def capture(dynamic: bool, integers: Sequence[str]) -> Any:

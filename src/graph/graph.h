@@ -46,6 +46,11 @@ struct Value {
   const Shape& sizes() const { return type.sizes; }
   DType dtype() const { return type.dtype; }
   int64_t rank() const { return std::ssize(type.sizes); }
+  /// Throws if it was not traced.
+  const Placement& placement() const {
+    if (!traced) fail("eager's strides are not known");
+    return *traced;
+  }
   bool is_opaque() const { return !type.opaque.empty(); }
 };
 
@@ -100,8 +105,8 @@ class Node {
 class Graph {
  public:
   Graph() = default;
-  Graph(Graph&&) = default;
-  Graph& operator=(Graph&&) = default;
+  Graph(Graph&&) noexcept = default;
+  Graph& operator=(Graph&&) noexcept = default;
 
   /// A symbol that the inputs determine, with its value in the call that was captured.
   Expr add_symbol(Number example);

@@ -119,7 +119,7 @@ void pool_bags(std::span<const Bags> tables, int64_t count, const Team& team) {
   double cycles = 0;
   for (const Bags& bags : tables) {
     const int64_t ids = bags.offsets != nullptr ? bags.id_count / count : bags.id_count;
-    cycles += static_cast<double>((ids + 1) * (20 + bags.width / 2));
+    cycles += static_cast<double>((ids + 1) * (40 + bags.width)) / 2;
   }
   team.split(count, cycles, [&](int64_t begin, int64_t end, const Team&) {
     // A block's results stay in cache while the tables take their turns.

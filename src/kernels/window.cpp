@@ -108,7 +108,7 @@ namespace {
 
 template <class Body>
 void for_lines(const Window& w, const Team& team, const Body& body) {
-  const auto cycles = static_cast<double>(w.x.out * w.taps() * (2 + w.channels / 8));
+  const auto cycles = static_cast<double>(w.x.out * w.taps() * (16 + w.channels)) / 8;
   team.split(w.batch * w.y.out, cycles, [&](int64_t begin, int64_t end, const Team&) {
     for (int64_t line = begin; line < end; ++line) body(line);
   });

@@ -129,7 +129,7 @@ void conv(Planning& p, const Node& node) {
   const Address packed =
       p.contiguous(p.read(node["packed"]).expect(DType::f32, Dims{method.packed_floats})).address;
   // Emits `run(call, image, packed filters, result, finished)`.
-  const auto emit = [&](const Tensor& image, int64_t scratch, auto run) {
+  const auto emit = [&](const Tensor& image, int64_t scratch, const auto& run) {
     p.emit(
         [=, in = image.address, to = out.address](const Call& call) {
           run(call, call.at<float>(in), call.at<float>(packed), call.at<float>(to),

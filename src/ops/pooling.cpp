@@ -62,9 +62,9 @@ class Interpolation {
       for (int64_t j = begin; j < end; ++j) add(j, 1 / static_cast<float>(end - begin));
       return;
     }
-    if (mode_ == "nearest") return add(static_cast<int64_t>(at * scale_), 1);
+    if (mode_ == "nearest") return add(static_cast<int64_t>(at * scale_), 1.0F);
     if (mode_ == "nearest_exact")
-      return add(static_cast<int64_t>(static_cast<float>((at + 0.5) * scale_)), 1);
+      return add(static_cast<int64_t>(static_cast<float>((at + 0.5) * scale_)), 1.0F);
 
     float source = corners_ ? scale_ * at : std::fma(scale_, at + 0.5F, -0.5F);
     if (mode_ == "linear") source = in_ == out_ ? at : std::max(source, 0.0F);

@@ -7,6 +7,7 @@ namespace {
 
 std::mutex mutex;
 
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization): the handlers do not run now.
 [[maybe_unused]] const int kForkHandlers =
     pthread_atfork([] { mutex.lock(); }, [] { mutex.unlock(); }, [] { mutex.unlock(); });
 

@@ -21,7 +21,8 @@ bool Weights::is_current(const Entry& entry, const Program::Derived& derived,
   for (const size_t source : derived.sources) {
     same = same && inputs[source].stamp != 0;
     visit_origin(inputs[source], [&](int64_t word) {
-      same = same && at < entry.origin.size() && entry.origin[at++] == word;
+      same = same && at < entry.origin.size() && entry.origin[at] == word;
+      ++at;
     });
   }
   return same;

@@ -101,7 +101,7 @@ void Invocation::collect_results(std::span<const Number> symbols) {
   }
   for (size_t i = 0; i < results_.size(); ++i) {
     const Plan::Output& output = plan_->outputs[i];
-    if (!output.is_unique || !results_[i].isTensor()) continue;
+    if (!output.held || !output.is_unique || !results_[i].isTensor()) continue;
     host_.release(output.held->tensor.address.buffer);
     const at::Tensor& tensor = results_[i].toTensor();
     if (!tensor.defined() || !tensor.has_storage()) continue;

@@ -125,6 +125,12 @@ def test_torchs_encoder_gives_eagers_values_at_padded_positions(lengths, trailin
     )
 
 
+def test_torchs_transformer_reaches_the_engine_past_its_look_at_the_mask():
+    model = nn.Transformer(8, 2, 1, 1, 16, batch_first=True)
+    report = check(model, X, Y, None, nn.Transformer.generate_square_subsequent_mask(5))
+    assert sum(program.count("attention(") for program in report.programs) == 3
+
+
 @pytest.mark.parametrize(
     "layer",
     [

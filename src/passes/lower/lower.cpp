@@ -32,11 +32,11 @@ void place_outputs(Graph& graph, const Roots& roots) {
   std::erase_if(outputs, [](const Node* node) {
     return node->op != "output" || node->inputs().empty() || !node->inputs()[0]->traced;
   });
-  for (const Node* node : outputs) ++sharers[node->inputs()[0]->traced->storage];
+  for (const Node* node : outputs) ++sharers[node->inputs()[0]->placement().storage];
 
   for (Node* node : outputs) {
     const Value* value = node->inputs()[0];
-    const Placement& traced = *value->traced;
+    const Placement& traced = value->placement();
     Value* root = roots.at(traced.storage);
     const bool is_input = root->producer == nullptr && !root->constant;
     if (value->is_opaque() || root->is_opaque() || root->dtype() != value->dtype()) {
@@ -51,13 +51,13 @@ void place_outputs(Graph& graph, const Roots& roots) {
     if (is_input) {
       graph.set(*node, "is_input", true);
     } else {
-      graph.set(*node, "strides", root->traced->strides);
+      graph.set(*node, "strides", root->placement().strides);
       if (sharers[traced.storage] > 1) graph.set(*node, "storage", traced.storage);
     }
     if (root != value) {
       graph.set(
           *node, "view",
-          Argument::List{value->sizes(), traced.strides, traced.offset - root->traced->offset});
+          Argument::List{value->sizes(), traced.strides, traced.offset - root->placement().offset});
     }
   }
 }

@@ -48,8 +48,7 @@ Results split(Lowering& l) {
 /// Any other view is its traced strides, over the memory that it was traced on.
 Results restride(Lowering& l) {
   const Value* result = l.source().result();
-  require(result->traced.has_value(), "its strides are not known");
-  Value* root = l.roots().at(result->traced->storage);
+  Value* root = l.roots().at(result->placement().storage);
   require(!root->is_opaque() && root->dtype() == l.dtype() && root != result,
           "it views a tensor of another type");
   // Nothing holds an input to the offset that it had when it was traced.
@@ -58,9 +57,9 @@ Results restride(Lowering& l) {
   l.ignore({"self", "size", "stride", "dimension", "step", "offset", "dim1", "dim2"});
   return l.add("restride",
                {{"x", root},
-                {"from", root->traced->strides},
-                {"strides", result->traced->strides},
-                {"offset", result->traced->offset - root->traced->offset}},
+                {"from", root->placement().strides},
+                {"strides", result->placement().strides},
+                {"offset", result->placement().offset - root->placement().offset}},
                l.dtype(), l.sizes());
 }
 

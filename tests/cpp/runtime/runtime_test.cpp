@@ -179,6 +179,7 @@ TEST(Weights, ASnapshotIsReplacedOnlyWhenItsSourceMayHaveChanged) {
 
 TEST(Arena, BuffersThatLiveTogetherNeverOverlap) {
   std::vector<Lifetime> lives;
+  lives.reserve(200);
   for (size_t i = 0; i < 200; ++i)
     lives.push_back({static_cast<int64_t>(i * 7919 % 1000), i / 2, i / 2 + i * 31 % 9});
   const ArenaLayout arena = lay_out_arena(lives);
