@@ -1,6 +1,7 @@
 # `make demo` and `make test` do all their own set-up on Debian or Ubuntu.
 PYTHON ?= python3
 LLVM ?= 22
+WERROR ?= $(if $(CI),ON,OFF)
 BIN := $(CURDIR)/.venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 PACKAGES := g++ cmake ninja-build ccache git python3-dev python3-venv libhwy-dev libgtest-dev
@@ -30,7 +31,7 @@ build/packages: Makefile
 
 build/installed: build/packages .venv/group-build $(SOURCES)
 	$(INSTALL) --no-build-isolation --reinstall-package strop --editable . \
-		-C build-dir=build/python -C cmake.define.STROP_TESTS=ON -C cmake.define.STROP_WERROR=ON \
+		-C build-dir=build/python -C cmake.define.STROP_TESTS=ON -C cmake.define.STROP_WERROR=$(WERROR) \
 		-C build.targets=_C
 	touch $@
 

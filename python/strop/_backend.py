@@ -128,6 +128,8 @@ def _with_replay(
 
     def call(*args: Any) -> Any:
         try:
+            if _private.tracks_tangents():
+                raise native.Failure("it needs forward-mode derivatives")
             return run(args)
         except native.Failure as failure:
             capture.ledger.count_eager(f"the engine gave the call to torch: {_general(failure)}")

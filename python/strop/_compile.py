@@ -89,9 +89,7 @@ def _warm_up(model: nn.Module, calls: list[Any]) -> None:
     for inference, fresh_inputs in ((False, False), (True, False), (True, True)):
         for call in calls:
             with torch.inference_mode(fresh_inputs):
-                copied = _private.map_tensors(
-                    Tensor.clone, dict(call) if isinstance(call, Mapping) else call
-                )
+                copied = _private.copy_tensors(dict(call) if isinstance(call, Mapping) else call)
             with torch.inference_mode(inference), torch.no_grad():
                 call_with(model, copied)
 

@@ -34,6 +34,7 @@ from torch._functorch import aot_autograd
 from torch._guards import TracingContext
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.autograd import forward_ad
 from torch.fx.experimental import _config as shape_config
 from torch.utils._pytree import tree_map_only
 
@@ -187,6 +188,7 @@ class FrameHandler:
                     allow_rnn=True,
                     assume_static_by_default=not dynamic,
                     automatic_dynamic_shapes=dynamic,
+                    optimize_ddp=False,
                     specialize_float=True,
                     suppress_errors=False,
                     recompile_limit=1 << 20,  # The subclass decides when to stop.
@@ -434,8 +436,24 @@ def unguarded_convolutions() -> Iterator[None]:
 # Tensors, real and traced.
 
 
-def map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
-    return tree_map_only(Tensor, lambda tensor: function(tensor.detach()), tree)
+def tracks_tangents() -> bool:
+    """Forward-mode derivatives ignore `no_grad`, and Dynamo has no guard for them."""
+    return forward_ad._current_level >= 0
+
+
+def copy_tensors(tree: Any) -> Any:
+    """Copies that Dynamo cannot tell from the originals: with their strides, and as many."""
+    copies: dict[int, Tensor] = {}
+
+    def copy_of(x: Tensor) -> Tensor:
+        if x.layout != torch.strided or x.is_nested or x.numel() == 0:
+            return x.detach().clone()
+        extent = 1 + sum((n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True))
+        return (
+            x.detach().as_strided((extent,), (1,)).clone().as_strided(x.shape, x.stride()).detach()
+        )
+
+    return tree_map_only(Tensor, lambda x: copies.setdefault(id(x), copy_of(x)), tree)
 
 
 def schema_of(op: OpOverload) -> Any:

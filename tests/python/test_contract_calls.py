@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.autograd import forward_ad
 
 import strop
 from nets import Net, image, warmed
@@ -281,6 +282,15 @@ def test_a_frozen_model_runs_on_the_engine_until_an_input_needs_gradients():
         check_call(model, x)
         (slope,) = torch.autograd.grad(model(x.requires_grad_()).sum(), x)
         assert_same(slope, torch.autograd.grad(eagerly(model, x).sum(), x)[0])
+
+
+def test_forward_mode_derivatives_are_eagers():
+    model, x, direction = warmed(), image(), image()
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(x, direction)
+        actual, expected = (forward_ad.unpack_dual(f(dual)).tangent for f in (model, model.forward))
+    assert expected is not None
+    assert_same(actual, expected)
 
 
 def test_a_forward_that_takes_its_own_gradient():

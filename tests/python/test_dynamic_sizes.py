@@ -4,7 +4,7 @@ from torch import nn
 
 import strop
 from nets import Net, image
-from oracle import Function, assert_same, check_call, eagerly
+from oracle import Function, assert_same, check_call, eagerly, on_engine
 from strop._native import native
 
 
@@ -39,6 +39,17 @@ def test_sizes_of_zero_and_one():
             for length in (4, 0, 1, 6):
                 check_call(model, torch.randint(9, (batch, length)))
     assert len(strop.explain(model).programs) <= 10
+
+
+def test_arithmetic_on_sizes():
+    def function(x):
+        n = len(x)
+        padded = nn.functional.pad(x, (0, -n % 4))
+        return n * 2, n / 2, x * n**-0.5, torch.arange(n) / n, padded, x[n // 2 :]
+
+    model = strop.compile(Function(function))
+    for size in (5, 6, 7, 8, 21):
+        check_call(model, torch.randn(size))
 
 
 def test_images_of_any_size():
@@ -94,6 +105,13 @@ def test_a_warm_up_takes_keywords_and_leaves_its_data_alone():
     model = strop.compile(Function(lambda x: x.add_(1) * 2), warmup=iter([{"x": x}]))
     assert x.tolist() == [0, 0, 0]
     check_call(model, x=x)
+
+
+def test_a_warm_up_covers_strided_and_repeated_arguments():
+    x = torch.randn(4, 6)[:, ::2]
+    model = strop.compile(Function(lambda a, b: a * b + 1), warmup=[(x, x)])
+    with on_engine(model):
+        assert_same(model(x, x), x * x + 1)
 
 
 @pytest.mark.parametrize("data", [torch.ones(2, 3), {"x": 1}, 5])
