@@ -41,7 +41,9 @@ def image(batch=2, side=8):
 def warmed():
     """Compiled, and called often enough for every cache to be in use."""
     model = strop.compile(Net().eval())
-    for _ in range(3):
+    # The second call learns the shortcut, unless a garbage collection changes what it watches.
+    for _ in range(64):
         check_call(model, image())
-    assert model._compiled_call_impl.shortcuts._shortcuts or not native.Witness.supported
-    return model
+        if model._compiled_call_impl.shortcuts._hits or not native.Witness.supported:
+            return model
+    raise AssertionError("no call took a shortcut past Dynamo's guards")

@@ -21,12 +21,13 @@ def test_a_plain_module_has_an_empty_report():
 
 def test_covers_compiled_children_under_their_paths():
     parent = nn.Sequential(warmed(), strop.compile(nn.Sequential(Function(torch.lgamma))))
+    calls = strop.explain(parent[0]).engine_calls + 2
     parent(image())
     report = strop.explain(parent)
-    assert report.engine_calls == 5
+    assert report.engine_calls == calls
     assert report.fallbacks == [("aten.lgamma.default", "1.0", "there is no kernel for this op")]
     assert report.arena_bytes > 0
-    for expected in ("5 on the engine", "conv_epilogue", "aten.lgamma.default"):
+    for expected in (f"{calls} on the engine", "conv_epilogue", "aten.lgamma.default"):
         assert expected in str(report)
 
 
