@@ -24,7 +24,6 @@ class Capture:
     parameters: "list[weakref.ref[Tensor]]"
     graph_break: str | None
     executable: native.Executable | None = None
-    refusal: str | None = None  # Why there is no executable.
     ledger: native.Ledger = field(default_factory=native.Ledger)  # For torch.compile's calls.
 
 
@@ -32,9 +31,8 @@ captures: "weakref.WeakSet[Capture]" = weakref.WeakSet()
 
 
 class Backend:
-    def __init__(self, with_passes: bool = True) -> None:
+    def __init__(self) -> None:
         self.__name__ = "strop"
-        self._with_passes = with_passes
 
     def __call__(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         _private.tighten_guards()
@@ -49,13 +47,12 @@ class Backend:
         try:
             return _with_replay(self._compile(graph, inputs, capture), graph, capture)
         except _private.NeedsGradientsError:
-            capture.refusal = NEEDS_GRADIENTS
+            refusal = NEEDS_GRADIENTS
         except _private.RESTARTS:
             raise
         except Exception as error:
-            capture.refusal = f"the graph runs in torch, because {first_line(error)}"
+            refusal = f"the graph runs in torch, because {first_line(error)}"
         capture.executable = None
-        refusal = capture.refusal
 
         def run_in_torch(*args: Any) -> Any:
             capture.ledger.count_eager(refusal)
@@ -76,7 +73,7 @@ class Backend:
 
         def compiler(aten: fx.GraphModule) -> Callable[[Sequence[Any]], list[Any]]:
             translation = Translation(aten, facts)
-            capture.executable = native.Executable(translation.graph, self._with_passes)
+            capture.executable = native.Executable(translation.graph, True)
             run, ledger, extra = capture.executable.run, capture.ledger, translation.extra_inputs
             if extra:
                 calls.append(lambda args: run(ledger, [*args, *extra]))
