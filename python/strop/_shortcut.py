@@ -91,9 +91,10 @@ class _Walk:
             keep |= self._keep_aliasing and "OBJECT_ALIASING" in checks
             keep |= node.checks_order() and not _is_container(value)
         for step, detail, child in node.children():
-            keep |= self._visit(
-                child, value if value is _UNSETTLED else self._follow(value, step, detail)
-            )
+            reached = value if value is _UNSETTLED else self._follow(value, step, detail)
+            if type(reached) is MappingProxyType and step != "TypeDictGuardAccessor":
+                reached = _UNSETTLED  # Nothing watches the dictionary behind it.
+            keep |= self._visit(child, reached)
         if keep:
             self.kept.add(node.source)
         return keep

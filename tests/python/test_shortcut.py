@@ -46,6 +46,8 @@ def make():
             self.weight = nn.Parameter(torch.ones(3))
             self.plain = torch.ones(3)
             self._hidden = 1.0
+            self.backing = {"a": 1.0}
+            self.proxy = types.MappingProxyType(self.backing)
 
         @property
         def shown(self):
@@ -73,7 +75,7 @@ def make():
                 + self.shown
                 + getattr(self, "optional", 0)
             )
-            return x + (other is self.options) + self.weight.requires_grad
+            return x + self.proxy["a"] + (other is self.options) + self.weight.requires_grad
 
     SETTINGS.shift = 1.0
     return Model(), helper, change_captured
@@ -93,6 +95,7 @@ CHANGES = {
     "property": lambda m, *_: setattr(m, "_hidden", 7.0),
     "whole dictionary": lambda m, *_: setattr(m, "__dict__", vars(m) | {"_hidden": 7.0}),
     "new key": lambda m, *_: m.table.update(b=2.0),
+    "dictionary behind a proxy": lambda m, *_: m.backing.update(a=7.0),
     "longer list": lambda m, *_: m.items.append(1.0),
     "list in a tuple": lambda m, *_: m.items[1][1].__setitem__(0, 7.0),
     "set": lambda m, *_: m.tags.add("y"),
