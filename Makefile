@@ -4,7 +4,8 @@ LLVM ?= 22
 WERROR ?= $(if $(CI),ON,OFF)
 BIN := $(CURDIR)/.venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
-PACKAGES := g++ cmake ninja-build ccache git python3-dev python3-venv libhwy-dev libgtest-dev
+PACKAGES := g++ cmake ninja-build ccache git python3-dev python3-venv libhwy-dev libgtest-dev \
+	nlohmann-json3-dev
 SOURCES := $(shell find src cmake -type f) CMakeLists.txt pyproject.toml
 CXX_FILES := $(shell find src tests/cpp -name '*.cpp' -o -name '*.h')
 

@@ -19,14 +19,15 @@ class Workload:
     model: Callable[[], nn.Module]
     inputs: Callable[[], Inputs]
     contestants: tuple[str, ...] | None = None  # The only ones that apply; None means all.
+    strop_model: Callable[[], nn.Module] | None = None  # If it is written with Strop's own ops.
 
     def admits(self, contestant: str) -> bool:
         return self.contestants is None or contestant in self.contestants
 
-    def build(self) -> tuple[nn.Module, Inputs]:
+    def build(self, for_strop: bool = False) -> tuple[nn.Module, Inputs]:
         """The model in eval mode and its inputs, identical in every process."""
         torch.manual_seed(0)
-        model = self.model().eval()
+        model = ((for_strop and self.strop_model) or self.model)().eval()
         torch.manual_seed(1)
         return model, self.inputs()
 

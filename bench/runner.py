@@ -24,7 +24,7 @@ class Runner:
         for module in job.contestant.imports:
             importlib.import_module(module)
         self._job = job
-        self._model, self._inputs = job.workload.build()
+        self._model, self._inputs = job.workload.build(for_strop=job.contestant.name == "strop")
 
     def prepare(self) -> tuple[float, list[Values]]:
         """Returns the time to the first result, and the outputs of the first few calls."""

@@ -11,6 +11,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from bench import rm3
 from bench.job import Workload
 
 
@@ -104,4 +105,8 @@ INFERENCE: dict[str, Workload] = {
     "minilm-16x128-ragged": Workload(Embedder, partial(text, 16, 128, ragged=True)),
     "resnet18-b1": Workload(ResNet18, partial(images, 1)),
     "gpt2-1x32": Workload(Prompter, partial(prompt, 1, 32)),
+    "rm3": Workload(rm3.InTorch, partial(rm3.batch, 8192), rm3.CONTESTANTS, rm3.WithTransforms),
+    "rm3-x10": Workload(
+        rm3.InTorch, partial(rm3.batch, 81920), ("eager", "strop"), rm3.WithTransforms
+    ),
 }

@@ -15,6 +15,12 @@ if(NOT hwy_FOUND)
   endif()
 endif()
 
+find_package(nlohmann_json 3.11 CONFIG QUIET)
+if(NOT nlohmann_json_FOUND)
+  FetchContent_Declare(json GIT_REPOSITORY https://github.com/nlohmann/json GIT_TAG v3.11.3 GIT_SHALLOW ON)
+  FetchContent_MakeAvailable(json)
+endif()
+
 if(STROP_TESTS)
   find_package(GTest CONFIG QUIET)
   if(NOT GTest_FOUND)

@@ -11,7 +11,7 @@ from torch import Tensor, fx, nn
 
 from strop import _paths, _private, _whole_ops
 from strop._native import native
-from strop._translate import InputFacts, Translation
+from strop._translate import InputFacts, Translation, holds_list_ids
 
 NEEDS_GRADIENTS = "the call needs gradients; for inference use torch.no_grad()"
 
@@ -33,6 +33,15 @@ captures: "weakref.WeakSet[Capture]" = weakref.WeakSet()
 class Backend:
     def __init__(self) -> None:
         self.__name__ = "strop"
+        self._list_sources: set[str] = set()
+
+    def take_list_sources(self) -> set[str]:
+        """The inputs of the latest graph that were only read as the ids of lists.
+
+        A capture for each mix of empty, single and longer lists would never end.
+        """
+        sources, self._list_sources = self._list_sources, set()
+        return sources
 
     def __call__(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         _private.tighten_guards()
@@ -65,14 +74,18 @@ class Backend:
     ) -> Callable[[tuple[Any, ...]], Any]:
         if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs):
             raise _private.NeedsGradientsError
+        sources = [_private.input_source(node) for node in graph.graph.find_nodes(op="placeholder")]
         facts = [
-            InputFacts(_paths.dotted(_private.input_source(node)), isinstance(x, nn.Parameter))
-            for node, x in zip(graph.graph.find_nodes(op="placeholder"), inputs, strict=True)
+            InputFacts(_paths.dotted(source), isinstance(x, nn.Parameter))
+            for source, x in zip(sources, inputs, strict=True)
         ]
         calls = []
 
         def compiler(aten: fx.GraphModule) -> Callable[[Sequence[Any]], list[Any]]:
             translation = Translation(aten, facts)
+            if len(nodes := aten.graph.find_nodes(op="placeholder")) == len(sources):
+                pairs = zip(sources, nodes, strict=True)
+                self._list_sources = {source for source, node in pairs if holds_list_ids(node)}
             capture.executable = native.Executable(translation.graph, True)
             run, ledger, extra = capture.executable.run, capture.ledger, translation.extra_inputs
             if extra:

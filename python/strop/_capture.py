@@ -69,6 +69,7 @@ class _History:
 
     is_dynamic: bool = False
     counters: list[str] = field(default_factory=list)  # Integer attributes that have changed.
+    lists: set[str] = field(default_factory=set)  # Inputs that hold the ids of lists.
     failures: list[str] = field(default_factory=list)
     skip: Any = None  # Dynamo's verdict on a function that it cannot capture.
 
@@ -89,6 +90,7 @@ class Handler(_private.FrameHandler):
 
     def __init__(self, backend: Backend) -> None:
         super().__init__(backend)
+        self._backend = backend
         self._histories: dict[int, _History] = {}
 
     def _history(self, code: CodeType) -> _History:
@@ -154,11 +156,13 @@ class Handler(_private.FrameHandler):
             _private.left_to_python(policy.untraced_hooks()),
         ):
             try:
-                outcome = capture(history.is_dynamic, history.counters)
+                lists = history.lists if history.is_dynamic else ()
+                outcome = capture(history.is_dynamic, history.counters, lists)
             except Exception:
                 if not history.is_dynamic:
                     raise
-                outcome = capture(False, [])
+                outcome = capture(False, [], [])
+        history.lists |= self._backend.take_list_sources()
         history.failures.clear()
         if not is_first and _private.was_captured(outcome):
             policy.note_recompile(frame.f_code, _readable(guard), time.monotonic() - start)

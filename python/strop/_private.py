@@ -8,7 +8,7 @@ import sys
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from types import CodeType, FunctionType, MethodType
 from typing import Any
@@ -32,6 +32,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch._functorch import aot_autograd
 from torch._guards import TracingContext
+from torch._library.fake_impl import allocate_size
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.autograd import forward_ad
@@ -50,8 +51,9 @@ _shape_config: Any = shape_config
 _compiler_config: Any = torch.compiler.config
 
 Frame = Any
-# Takes whether sizes are symbolic, and the names of integer attributes that are.
-Capture = Callable[[bool, Sequence[str]], Any]
+# Takes whether sizes are symbolic, the names of integer attributes that are, and the sources of the
+# vectors whose length may be anything, 0 and 1 included.
+Capture = Callable[[bool, Sequence[str], Collection[str]], Any]
 Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 
 
@@ -178,11 +180,13 @@ class FrameHandler:
         if trace_rules.check(frame.f_code) and not _is_transformer_forward(frame.f_code):
             return self._convert(frame, entry, state)
 
-        def capture(dynamic: bool, integers: Sequence[str]) -> Any:
+        def capture(dynamic: bool, integers: Sequence[str], lists: Collection[str]) -> Any:
             sources = [
                 re.escape(re.sub(r"^(\w+)(?<!^G)", r"L['\1']", name)) + "$" for name in integers
             ]
             sources.append(torch.compiler.config.dynamic_sources)
+            unbacked = [re.sub(r"\W", ".", source) + "$" for source in lists]
+            unbacked.append(torch.compiler.config.unbacked_sources)
             with (
                 config.patch(
                     allow_rnn=True,
@@ -195,7 +199,10 @@ class FrameHandler:
                     accumulated_recompile_limit=1 << 20,
                 ),
                 _shape_config.patch(use_duck_shape=False),
-                _compiler_config.patch(dynamic_sources=",".join(filter(None, sources))),
+                _compiler_config.patch(
+                    dynamic_sources=",".join(filter(None, sources)),
+                    unbacked_sources=",".join(filter(None, unbacked)),
+                ),
                 unguarded_convolutions(),
             ):
                 return self._convert(frame, entry, state)
@@ -454,6 +461,11 @@ def copy_tensors(tree: Any) -> Any:
         )
 
     return tree_map_only(Tensor, lambda x: copies.setdefault(id(x), copy_of(x)), tree)
+
+
+def data_dependent_size() -> Any:
+    """For a fake op. The public way makes Dynamo break its graph unless it is told otherwise."""
+    return allocate_size(torch.library.get_ctx()._shape_env)
 
 
 def schema_of(op: OpOverload) -> Any:

@@ -186,6 +186,20 @@ class Translation:
         return bound
 
 
+def holds_list_ids(node: fx.Node) -> bool:
+    """Whether all that reads this tensor takes it as the values of lists, with offsets."""
+
+    def takes_as_list(user: Any) -> bool:
+        if user.target is torch.ops.strop.transforms.default:
+            if user.args[2] == [None]:  # One function of the values alone, such as a hash.
+                return all(map(holds_list_ids, user.users))
+            pairs = zip(user.args[1], user.args[2], strict=True)
+            return any(values is node and offsets is not None for values, offsets in pairs)
+        return "aten._embedding_bag" in str(user.target) and node in (user.args[1], *user.args[6:7])
+
+    return bool(node.users) and all(map(takes_as_list, node.users))
+
+
 def _name(value: object) -> str:
     return str(value).removeprefix("torch.")
 

@@ -165,6 +165,12 @@ std::optional<int> Expr::as_symbol() const {
   return term_ && term_->symbol >= 0 ? std::optional(term_->symbol) : std::nullopt;
 }
 
+std::string_view Expr::op() const { return term_ && term_->op != nullptr ? term_->op->name : ""; }
+
+std::span<const Expr> Expr::operands() const {
+  return term_ ? std::span(term_->operands) : std::span<const Expr>();
+}
+
 int Expr::symbols_needed() const {
   if (!term_) return 0;
   int needed = term_->symbol + 1;

@@ -35,6 +35,9 @@ class Expr {
 
   std::optional<int64_t> constant() const;
   std::optional<int> as_symbol() const;
+  /// Empty for a constant or a symbol.
+  std::string_view op() const;
+  std::span<const Expr> operands() const;
   /// One more than the highest symbol in it.
   int symbols_needed() const;
   Number evaluate(std::span<const Number> symbols) const;

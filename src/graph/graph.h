@@ -25,6 +25,13 @@ struct Type {
   DType dtype = DType::f32;
   Shape sizes;
   std::string opaque;  ///< If not empty, what it is.
+  /// An opaque contiguous vector of `dtype`, whose length no plan depends on. The few native ops
+  /// that say so can read it or make it.
+  bool is_ragged = false;
+
+  static Type ragged(DType dtype, Shape sizes = {}) {
+    return {dtype, std::move(sizes), "a size depends on data", true};
+  }
 };
 
 /// Where eager PyTorch keeps a tensor. The engine lays values out as it likes, and restores this
@@ -52,6 +59,7 @@ struct Value {
     return *traced;
   }
   bool is_opaque() const { return !type.opaque.empty(); }
+  bool is_ragged() const { return type.is_ragged; }
 };
 
 /// What a caller passes: a tensor, an opaque object, or a number.

@@ -26,6 +26,7 @@ void print(std::ostream& out, const Argument& argument) {
 }  // namespace
 
 std::string describe(const Type& type) {
+  if (type.is_ragged) return str(type.dtype, "[ragged]");
   return type.opaque.empty() ? str(type.dtype, type.sizes) : str("<", type.opaque, ">");
 }
 

@@ -31,18 +31,21 @@ void verify(const Graph& graph) {
       for (const Value* input : node.inputs()) {
         if (input->constant) defined.at(input->id) = input;
         require(defined.at(input->id) == input, "%", input->id, " is used before it is defined");
-        require(!native || !input->is_opaque(), "%", input->id, " is opaque: ", input->type.opaque);
+        require(!native || !input->is_opaque() || input->is_ragged(), "%", input->id,
+                " is opaque: ", input->type.opaque);
         ++uses[input->id];
       }
       for (const auto& entry : node.arguments()) {
         entry.second.for_each<Expr>([&](const Expr& expr) {
-          require(expr.symbols_needed() <= graph.symbol_count() && !(native && graph.is_late(expr)),
+          require(expr.symbols_needed() <= graph.symbol_count() &&
+                      !(native && node.op != "check" && graph.is_late(expr)),
                   expr, " is not known in time");
         });
       }
       for (const Value* result : node.results) {
-        require(result->producer == &node && !(native && result->is_opaque()), "it cannot make %",
-                result->id);
+        require(
+            result->producer == &node && !(native && result->is_opaque() && !result->is_ragged()),
+            "it cannot make %", result->id);
         verify_type(graph, *result);
         defined.at(result->id) = result;
       }

@@ -14,60 +14,38 @@ HWY_BEFORE_NAMESPACE();
 namespace strop::kernels::HWY_NAMESPACE {
 namespace {
 
-/// Rows whose fetch is under way. Lookups miss the cache, so they are started long before use.
-class Pipeline {
- public:
-  void push(const Bags& bags, const float* row, float weight, float* out, bool opens) {
-    if (tail_ - head_ == kDepth) retire();
-    for (int64_t i = 0; i < std::min<int64_t>(bags.width, 128); i += 16)
-      __builtin_prefetch(row + i);
-    __builtin_prefetch(row + bags.width - 1);
-    queue_[tail_++ % kDepth] = {&bags, row, out, weight, 1, opens};
+/// Up to kMost rows of one bag.
+struct Piece {
+  static constexpr int64_t kMost = 8;
+
+  const Bags* bags;
+  float* out;
+  int64_t count;
+  bool opens;       ///< It is the bag's first.
+  int64_t divisor;  ///< If positive, it is the bag's last, and a mean is wanted.
+  const float* rows[kMost];
+  float weights[kMost];
+
+  HWY_INLINE void pool() const {
+    const bool is_max = bags->pooling == Pooling::max;
+    const bool is_weighted = bags->weights != nullptr;
+    for_vectors(bags->width, [&](int64_t i, int64_t n) __attribute__((always_inline)) HWY_ATTR {
+      V total = !opens ? load(out + i, n) : is_max && count > 0 ? load(rows[0] + i, n) : zero();
+      if (is_max) {
+        // As in torch, a NaN stays only if it comes first.
+        for (int64_t k = 0; k < count; ++k) total = at_least(total, load(rows[k] + i, n));
+      } else if (is_weighted) {
+        for (int64_t k = 0; k < count; ++k)
+          total = hn::Add(total, hn::Mul(load(rows[k] + i, n), splat(weights[k])));
+      } else {
+        for (int64_t k = 0; k < count; ++k) total = hn::Add(total, load(rows[k] + i, n));
+      }
+      store(divisor > 0 ? hn::Div(total, splat(static_cast<float>(divisor))) : total, out + i, n);
+    });
   }
-
-  /// Divides the bag by `count` once the row pushed last has been added.
-  void divide_last(int64_t count) {
-    queue_[(tail_ - 1) % kDepth].divisor = static_cast<float>(count);
-  }
-
-  void drain() {
-    while (head_ < tail_) retire();
-  }
-
- private:
-  static constexpr uint64_t kDepth = 32;
-
-  struct Lookup {
-    const Bags* bags;
-    const float* row;
-    float* out;
-    float weight;
-    float divisor;
-    bool opens;
-  };
-
-  HWY_INLINE void retire() {
-    const Lookup lookup = queue_[head_++ % kDepth];
-    const bool is_max = lookup.bags->pooling == Pooling::max;
-    for_vectors(lookup.bags->width,
-                [&](int64_t i, int64_t n) __attribute__((always_inline)) HWY_ATTR {
-                  V value = hn::Mul(load(lookup.row + i, n), splat(lookup.weight));
-                  if (!lookup.opens) {
-                    const V so_far = load(lookup.out + i, n);
-                    // As in torch, a NaN stays only if it comes first.
-                    value = is_max ? at_least(so_far, value) : hn::Add(so_far, value);
-                  }
-                  if (lookup.divisor != 1) value = hn::Div(value, splat(lookup.divisor));
-                  store(value, lookup.out + i, n);
-                });
-  }
-
-  Lookup queue_[kDepth];
-  uint64_t head_ = 0;
-  uint64_t tail_ = 0;
 };
 
-std::pair<int64_t, int64_t> span_of(const Bags& bags, int64_t bag) {
+HWY_INLINE std::pair<int64_t, int64_t> span_of(const Bags& bags, int64_t bag) {
   if (bags.offsets == nullptr) return {bag * bags.id_stride, bag * bags.id_stride + bags.id_count};
   const int64_t begin = bags.offsets[bag];
   const int64_t end = bag + 1 < bags.offset_count ? bags.offsets[bag + 1] : bags.id_count;
@@ -77,32 +55,51 @@ std::pair<int64_t, int64_t> span_of(const Bags& bags, int64_t bag) {
   return {begin, end};
 }
 
+/// Lookups miss the cache, so a piece's rows are fetched many pieces before they are pooled.
 void pool_block(std::span<const Bags> tables, int64_t first_bag, int64_t end_bag) {
-  Pipeline pipeline;
-  for (const Bags& bags : tables) {
+  constexpr uint64_t kAhead = 16;
+  Piece queue[kAhead];
+  uint64_t queued = 0;
+  for (const Bags& shared : tables) {
+    const Bags bags = shared;  // A copy, which stores cannot be thought to change.
     if (bags.width == 0) continue;
     const Modulus modulus(std::max<int64_t>(bags.modulus, 1), end_bag - first_bag > 4);
+    const bool is_one_line = bags.width <= 16 && bags.table_stride % 16 == 0 &&
+                             reinterpret_cast<uintptr_t>(bags.table) % 64 == 0;
     for (int64_t bag = first_bag; bag < end_bag; ++bag) {
-      float* out = bags.out + bag * bags.out_stride;
-      const auto [begin, end] = span_of(bags, bag);
-      int64_t count = 0;
-      for (int64_t i = begin; i < end; ++i) {
-        const int64_t id = bags.modulus > 0 ? modulus.of(bags.ids[i]) : bags.ids[i];
-        if (HWY_UNLIKELY(id < 0 || id >= bags.table_rows)) {
-          fail("index ", int64_t{id}, " is out of range for a table of ", bags.table_rows, " rows");
+      auto [next, end] = span_of(bags, bag);
+      int64_t total = 0;
+      do {
+        Piece& piece = queue[queued % kAhead];
+        if (queued++ >= kAhead) piece.pool();
+        int64_t count = 0;
+        for (; next < end && count < Piece::kMost; ++next) {
+          const int64_t id = bags.modulus > 0 ? modulus.of(bags.ids[next]) : bags.ids[next];
+          if (HWY_UNLIKELY(static_cast<uint64_t>(id) >= static_cast<uint64_t>(bags.table_rows)))
+            fail("index ", int64_t{id}, " is out of range for a table of ", shared.table_rows,
+                 " rows");
+          if (id == bags.skipped) continue;
+          const float* row = bags.table + id * bags.table_stride;
+          __builtin_prefetch(row);
+          if (!is_one_line) {
+            for (int64_t i = 16; i < std::min<int64_t>(bags.width, 128); i += 16)
+              __builtin_prefetch(row + i);
+            __builtin_prefetch(row + bags.width - 1);
+          }
+          if (bags.weights != nullptr) piece.weights[count] = bags.weights[next];
+          piece.rows[count++] = row;
         }
-        if (id == bags.skipped) continue;
-        pipeline.push(bags, bags.table + id * bags.table_stride,
-                      bags.weights != nullptr ? bags.weights[i] : 1, out, count++ == 0);
-      }
-      if (count == 0) {
-        fill_floats(0, bags.width, out);
-      } else if (bags.pooling == Pooling::mean) {
-        pipeline.divide_last(count);
-      }
+        piece.bags = &shared;
+        piece.out = bags.out + bag * bags.out_stride;
+        __builtin_prefetch(piece.out, 1);
+        piece.count = count;
+        piece.opens = total == 0;
+        total += count;
+        piece.divisor = next == end && bags.pooling == Pooling::mean ? total : 0;
+      } while (next < end);
     }
   }
-  pipeline.drain();
+  for (uint64_t i = queued - std::min(queued, kAhead); i < queued; ++i) queue[i % kAhead].pool();
 }
 
 }  // namespace

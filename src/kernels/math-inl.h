@@ -94,13 +94,30 @@ HWY_INLINE V guarded(V x, float low, float high, const Fast& fast, const Exact& 
   return hn::IfThenElse(inside, result, per_lane(x, exact));
 }
 
+/// For normal positive x = 2^n (1 + f), with 1 + f within a factor of sqrt 2 of 1. The polynomial
+/// is a minimax fit, within 6e-9 of the result.
+HWY_INLINE V log_of_normal(V x) {
+  const auto bits = hn::BitCast(Ints(), x);
+  const auto n = hn::ShiftRight<23>(hn::Sub(bits, hn::BitCast(Ints(), splat(0.707106781F))));
+  const V f = hn::Sub(hn::BitCast(Floats(), hn::Sub(bits, hn::ShiftLeft<23>(n))), splat(1.0F));
+  const V tail = polynomial(f, -0.5F, 0.333333317F, -0.25000821F, 0.200012269F, -0.166233573F,
+                            0.142017582F, -0.131601831F, 0.127615756F, -0.0763449302F);
+  return hn::MulAdd(hn::ConvertTo(Floats(), n), splat(std::numbers::ln2_v<float>),
+                    hn::MulAdd(hn::Mul(f, f), tail, f));
+}
+
 HWY_INLINE V logarithm(V x) {
-  // Zero is common enough, in padding lanes too, to be kept off the slow path.
+  constexpr float kSmallest = std::numeric_limits<float>::min();
+  if (HWY_LIKELY(
+          hn::AllTrue(Floats(), hn::And(hn::Gt(x, splat(kSmallest)), hn::Lt(x, splat(kInfinity))))))
+    return log_of_normal(x);
+  // Zero is common in padding lanes, and NaN in features, so both are kept off the slowest path.
   const auto is_zero = hn::Eq(x, zero());
+  const auto is_nan = hn::Or(hn::IsNaN(x), hn::Lt(x, zero()));
   const V result = guarded(
-      hn::IfThenElse(is_zero, splat(1.0F), x), 0.0F, kInfinity,
-      [](V v) HWY_ATTR { return hn::Log(Floats(), v); }, [](float v) { return std::log(v); });
-  return hn::IfThenElse(is_zero, splat(-kInfinity), result);
+      hn::IfThenElse(hn::Or(is_zero, is_nan), splat(1.0F), x), kSmallest, kInfinity,
+      [](V v) HWY_ATTR { return log_of_normal(v); }, [](float v) { return std::log(v); });
+  return hn::IfThenElse(is_zero, splat(-kInfinity), hn::IfThenElse(is_nan, splat(kNaN), result));
 }
 
 HWY_INLINE V log_one_plus(V x) {

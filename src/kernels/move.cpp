@@ -1,5 +1,7 @@
 #include "kernels/move.h"
 
+#include <hwy/cache_control.h>
+
 #include <cstring>
 
 #include "base/error.h"
@@ -109,6 +111,15 @@ void copy_any(int64_t size, int64_t rows, int64_t cols, Block from, Block to) {
   kBySize[__builtin_ctzll(size)](rows, cols, from, to);
 }
 
+void stream_floats(const float* from, int64_t count, float* to) {
+  const int64_t head =
+      std::min(static_cast<int64_t>((0 - reinterpret_cast<uintptr_t>(to)) % 64 / 4), count);
+  const int64_t tail = head + (count - head) / 16 * 16;
+  copy_floats(from, head, to);
+  for (int64_t i = head; i < tail; i += kLanes) hn::Stream(load(from + i), Floats(), to + i);
+  copy_floats(from + tail, count - tail, to + tail);
+}
+
 void gather_any(int64_t size, int64_t rows, int64_t cols, Block from,
                 std::span<const Lookup> lookups, bool wrap, Block to) {
   constexpr std::array kBySize{gather_as<Bits<1>>, gather_as<Bits<2>>, gather_as<Bits<4>>,
@@ -125,6 +136,14 @@ namespace strop::kernels {
 
 HWY_EXPORT(copy_any);
 HWY_EXPORT(gather_any);
+HWY_EXPORT(stream_floats);
+
+void stream_words(const std::byte* from, int64_t count, std::byte* to) {
+  HWY_DYNAMIC_DISPATCH(stream_floats)(reinterpret_cast<const float*>(from), count,
+                                      reinterpret_cast<float*>(to));
+}
+
+void finish_streaming() { hwy::FlushStream(); }
 
 void copy(int64_t size, int64_t rows, int64_t cols, Block from, Block to) {
   HWY_DYNAMIC_DISPATCH(copy_any)(size, rows, cols, from, to);

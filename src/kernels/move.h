@@ -10,6 +10,11 @@ namespace strop::kernels {
 /// Copies elements of `size` bytes (1, 2, 4 or 8), bit for bit.
 void copy(int64_t size, int64_t rows, int64_t cols, Block from, Block to);
 
+/// Copies `count` words of 4 bytes past the caches, which saves reading the lines that it
+/// overwrites. Other threads may only look after `finish_streaming`.
+void stream_words(const std::byte* from, int64_t count, std::byte* to);
+void finish_streaming();
+
 /// Positions along one dimension of a gather's source.
 struct Lookup {
   Block positions;  ///< int64

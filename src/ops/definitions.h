@@ -12,8 +12,10 @@ using Definitions = std::vector<std::pair<std::string_view, Op>>;
 
 // One for each file of ops.
 Definitions attention();
+Definitions checks();
 Definitions convolution();
 Definitions elementwise();
+Definitions feature_lists();
 Definitions lookup();
 Definitions matmul();
 Definitions movement();

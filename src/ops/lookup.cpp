@@ -58,14 +58,16 @@ void gather(Planning& p, const Node& node) {
 
 struct Table {
   kernels::Bags bags;
-  Address table, ids, offsets, weights, out;
+  Address table, offsets, out;
+  Tensor ids, weights;
 };
 
 /// `part` is [table, ids, offsets, weights, pooling, modulus, skipped]; see kernels::Bags. With
-/// offsets the ids are flat; without, they have a row for each bag.
+/// offsets the ids are flat, and may be ragged; without, they have a row for each bag.
 Table plan_table(Planning& p, const Argument& part, const Tensor& out, int64_t column) {
   const Tensor table = p.with_rows(p.read(part[0]).expect(DType::f32, 2));
-  Tensor ids = p.with_rows(p.read(part[1]).expect(DType::i64, part[2].none() ? 2 : 1));
+  Tensor ids = part[2].none() ? p.with_rows(p.read(part[1]).expect(DType::i64, 2))
+                              : p.read_vector(part[1]).expect(DType::i64);
   const std::string& pooling = part[4].text();
   Table planned{{.pooling = pooling == "sum"    ? kernels::Pooling::sum
                             : pooling == "mean" ? kernels::Pooling::mean
@@ -88,10 +90,10 @@ Table plan_table(Planning& p, const Argument& part, const Tensor& out, int64_t c
     planned.bags.offset_count = offsets.sizes[0];
   }
   if (!part[3].none()) {
-    ids = p.contiguous(ids);
-    planned.weights = p.contiguous(p.read(part[3]).expect(DType::f32, ids.sizes)).address;
+    require(!part[2].none(), "only flat ids have weights");
+    planned.weights = p.read_vector(part[3]).expect(DType::f32);
   }
-  planned.ids = ids.address;
+  planned.ids = ids;
   planned.bags.id_stride = ids.strides[0];
   planned.out = out.slice(1, column, table.sizes[1]).address;
   return planned;
@@ -111,9 +113,13 @@ void bags(Planning& p, const Node& node) {
           for (size_t i = 0; i < tables.size(); ++i) {
             placed[i] = tables[i].bags;
             placed[i].table = call.at<float>(tables[i].table);
-            placed[i].ids = call.at<int64_t>(tables[i].ids);
+            placed[i].ids = call.at<int64_t>(tables[i].ids.address);
+            if (tables[i].ids.is_ragged) placed[i].id_count = call.length(tables[i].ids);
+            require(tables[i].weights.rank() == 0 ||
+                        call.length(tables[i].weights) == placed[i].id_count,
+                    "there must be a weight for each id");
             placed[i].offsets = call.at<int64_t>(tables[i].offsets);
-            placed[i].weights = call.at<float>(tables[i].weights);
+            placed[i].weights = call.at<float>(tables[i].weights.address);
             placed[i].out = call.at<float>(tables[i].out);
           }
           kernels::pool_bags(std::span(placed).first(tables.size()), count, call.team);
@@ -131,8 +137,8 @@ void bags(Planning& p, const Node& node) {
     }
     const kernels::Bags& added = tables.emplace_back(plan_table(p, part, out, column)).bags;
     column += added.width;
-    cycles += static_cast<double>((part[2].none() ? out.sizes[0] : 1) * added.id_count *
-                                  (20 + added.width));
+    const int64_t ids = std::max(tables.back().ids.count(), out.sizes[0]);
+    cycles += static_cast<double>(ids) * static_cast<double>(20 + added.width);
     if (tables.size() == kTablesAtOnce) flush();
   }
   require(column == out.sizes[1], "the parts do not fill ", out.sizes);
@@ -141,6 +147,8 @@ void bags(Planning& p, const Node& node) {
 
 }  // namespace
 
-Definitions lookup() { return {{"gather", {gather}}, {"bags", {bags}}}; }
+Definitions lookup() {
+  return {{"gather", {gather}}, {"bags", {.plan = bags, .takes_ragged = true}}};
+}
 
 }  // namespace strop::ops

@@ -1,5 +1,6 @@
 // Matrix products.
 #include "kernels/gemm.h"
+#include "kernels/interaction.h"
 #include "ops/definitions.h"
 #include "ops/product.h"
 
@@ -52,8 +53,38 @@ void matmul(Planning& p, const Node& node) {
       cycles * static_cast<double>(batch), kernels::gemm_scratch_bytes(rows, depth, cols));
 }
 
+/// pair_dots(x, first, second, wrap): for each matrix of `x`, the dot products of its rows first[k]
+/// and second[k]. Without `second`, `first` counts through all the pairs in row-major order.
+void pair_dots(Planning& p, const Node& node) {
+  const Tensor x = p.with_rows(p.read(node["x"]).expect(DType::f32, 3));
+  const Tensor first = p.read_vector(node["first"]).expect(DType::i64);
+  const Address second =
+      node["second"].none() ? Address()
+                            : p.read_vector(node["second"]).expect(DType::i64, first.sizes).address;
+  const Tensor out = p.result(node.result()).expect(DType::f32, {x.sizes[0], first.sizes[0]});
+  if (out.count() == 0) return;
+  const kernels::Interaction sizes{.batch = x.sizes[0],
+                                   .rows = x.sizes[1],
+                                   .depth = x.sizes[2],
+                                   .pairs = first.sizes[0],
+                                   .batch_stride = x.strides[0],
+                                   .wrap = node["wrap"].flag()};
+  p.emit(
+      [=](const Call& call) {
+        kernels::Interaction problem = sizes;
+        problem.x = {call.at<float>(x.address), x.strides[1], 1};
+        problem.first = call.at<int64_t>(first.address);
+        problem.second = call.at<int64_t>(second);
+        problem.out = call.at<float>(out.address);
+        kernels::interact(problem, call.team);
+      },
+      sizes.cycles_each() * static_cast<double>(sizes.batch), sizes.scratch_bytes());
+}
+
 }  // namespace
 
-Definitions matmul() { return {{"linear", {linear}}, {"matmul", {matmul}}}; }
+Definitions matmul() {
+  return {{"linear", {linear}}, {"matmul", {matmul}}, {"pair_dots", {pair_dots}}};
+}
 
 }  // namespace strop::ops

@@ -10,8 +10,9 @@ const Op& op_named(std::string_view name) {
   static const auto kOps = [] {
     using namespace ops;
     std::unordered_map<std::string_view, Op> all;
-    for (const auto file : {attention, convolution, elementwise, lookup, matmul, movement,
-                            normalisation, pooling, recurrence, reduction, views}) {
+    for (const auto file :
+         {attention, checks, convolution, elementwise, feature_lists, lookup, matmul, movement,
+          normalisation, pooling, recurrence, reduction, views}) {
       for (const auto& definition : file()) all.insert(definition);
     }
     return all;
@@ -23,7 +24,12 @@ const Op& op_named(std::string_view name) {
 
 void plan_node(Planning& planning, const Node& node) {
   try {
-    op_named(node.op).plan(planning, node);
+    const Op& op = op_named(node.op);
+    for (const auto& values : {node.inputs(), node.results}) {
+      for (const Value* value : values)
+        require(op.takes_ragged || !value->is_ragged(), "it cannot work on a ragged vector");
+    }
+    op.plan(planning, node);
   } catch (const Error& error) {
     throw NodeError(node.path, node.op, error.what());
   }

@@ -12,6 +12,7 @@ struct Op {
   void (*plan)(Planning&, const Node&);
   /// It normally only gives its argument new strides.
   bool is_view = false;
+  bool takes_ragged = false;
 };
 
 /// Throws if there is no such op.

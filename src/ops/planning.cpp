@@ -38,6 +38,12 @@ void Planning::define(const Value* value, Tensor tensor) {
   record(value, std::move(tensor));
 }
 
+Tensor Planning::read_vector(const Argument& argument) {
+  const Tensor vector = read(argument);
+  vector.expect(vector.dtype, 1);
+  return vector.is_ragged ? vector : contiguous(vector);
+}
+
 int64_t Planning::integer(const Argument& argument) const {
   return as_integer(argument.expr().evaluate(symbols()));
 }

@@ -18,6 +18,7 @@ struct Address {
 struct Tensor : Layout {
   DType dtype = DType::f32;
   Address address;
+  bool is_ragged = false;  ///< Its size is given as 0; `Call::length` has the true one.
 
   /// Other elements of the same buffer, starting `offset` elements on.
   Tensor view(Layout layout, int64_t offset = 0) const {
@@ -30,10 +31,26 @@ struct Tensor : Layout {
   const Tensor& expect(DType type, const Dims& expected) const;
 };
 
+/// What is only known while a call runs. Only the thread that leads the team may use it.
+class Late {
+ public:
+  virtual ~Late() = default;
+  virtual std::span<Number> symbols() = 0;
+  virtual int64_t length(int buffer) const = 0;
+  /// Gives a ragged result its memory.
+  virtual std::byte* allocate(const Tensor& ragged, int64_t length) = 0;
+};
+
 /// What a kernel is given when it runs.
 struct Call {
   std::byte* const* buffers;
   const Team& team;
+  Late* late = nullptr;  ///< Null while constants are folded, when nothing is late.
+
+  /// The number of elements of a tensor that may be ragged.
+  int64_t length(const Tensor& tensor) const {
+    return tensor.is_ragged ? late->length(tensor.address.buffer) : tensor.count();
+  }
 
   template <class T>
   T* at(Address address, int64_t offset = 0) const {
@@ -55,6 +72,8 @@ class Planning {
   virtual Tensor read(const Value* value) = 0;
   /// New memory with a dense layout: a temporary, unless it is passed to `define`.
   virtual Tensor allocate(DType dtype, Layout layout) = 0;
+  /// Defines a ragged result, for its kernel to allocate.
+  virtual Tensor ragged_result(const Value* value) = 0;
   /// `cycles` is a rough cost, and `scratch_bytes` what each member of the team needs.
   virtual void emit(Kernel kernel, double cycles, int64_t scratch_bytes = 0) = 0;
 
@@ -62,6 +81,8 @@ class Planning {
   void define(const Value* value, Tensor tensor);
 
   Tensor read(const Argument& argument) { return read(argument.value()); }
+  /// A vector, ragged or not, with its elements adjacent.
+  Tensor read_vector(const Argument& argument);
   int64_t integer(const Argument& argument) const;
   Dims integers(const Shape& shape) const;
   Dims sizes(const Value* value) const { return integers(value->sizes()); }

@@ -10,7 +10,8 @@ Fusions optimise(Graph& graph) {
   for (const auto pass :
        {simplify, merge_common_subexpressions, fold_constants, merge_common_subexpressions,
         recognise_norms, recognise_attention, simplify, share_key_heads, pool_embeddings,
-        fuse_elementwise, fuse_epilogues, fuse_add_norm, merge_projections}) {
+        fuse_interaction, fuse_elementwise, fuse_epilogues, fuse_add_norm, merge_projections,
+        loosen_lengths}) {
     pass(graph, fusions);
     remove_dead_code(graph, fusions);
   }

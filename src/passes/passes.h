@@ -27,10 +27,12 @@ void recognise_norms(Graph& graph, Fusions& fusions);
 void recognise_attention(Graph& graph, Fusions& fusions);
 void share_key_heads(Graph& graph, Fusions& fusions);
 void pool_embeddings(Graph& graph, Fusions& fusions);
+void fuse_interaction(Graph& graph, Fusions& fusions);
 void fuse_elementwise(Graph& graph, Fusions& fusions);
 void fuse_epilogues(Graph& graph, Fusions& fusions);
 void fuse_add_norm(Graph& graph, Fusions& fusions);
 void merge_projections(Graph& graph, Fusions& fusions);
+void loosen_lengths(Graph& graph, Fusions& fusions);
 }  // namespace passes
 
 }  // namespace strop

@@ -7,5 +7,6 @@ namespace strop {
 void bind_graph(pybind11::module_& module);
 void bind_witness(pybind11::module_& module);
 void bind_engine(pybind11::module_& module);
+void bind_features(pybind11::module_& module);
 
 }  // namespace strop

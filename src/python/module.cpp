@@ -4,4 +4,5 @@ PYBIND11_MODULE(_C, module) {
   strop::bind_graph(module);
   strop::bind_witness(module);
   strop::bind_engine(module);
+  strop::bind_features(module);
 }

@@ -57,6 +57,7 @@ bool is_static(const Node& node) {
   for (const auto& entry : node.arguments()) entry.second.for_each<Expr>(check);
   for (const auto& values : {node.inputs(), node.results}) {
     for (const Value* value : values) {
+      fixed = fixed && !value->is_ragged();
       for (const Expr& size : value->sizes()) check(size);
     }
   }

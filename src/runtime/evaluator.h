@@ -25,6 +25,7 @@ class Evaluator final : private Planning {
   std::span<const Number> symbols() const override { return {}; }
   Tensor read(const Value* value) override;
   Tensor allocate(DType dtype, Layout layout) override;
+  Tensor ragged_result(const Value* /*value*/) override { fail("a constant cannot be ragged"); }
   void emit(Kernel kernel, double cycles, int64_t scratch_bytes) override;
   void record(const Value* value, Tensor tensor) override { tensors_[value] = std::move(tensor); }
 

@@ -25,6 +25,7 @@ class Frame {
   std::byte* memory() const { return memory_.data(); }
 
   std::vector<std::byte*> buffers;
+  std::vector<int64_t> lengths;  ///< Of the buffers that are ragged.
   std::vector<Number> symbols;
 
  private:

@@ -21,10 +21,16 @@ struct Actual {
   uint64_t stamp = 0;
 };
 
+inline bool is_contiguous_vector(const Actual& actual) {
+  return actual.sizes.size() == 1 && (actual.sizes[0] <= 1 || actual.strides[0] == 1);
+}
+
 /// Something that the host holds, by the number of its buffer. The inputs have the first numbers.
 struct Held {
   bool opaque;
-  Tensor tensor;  ///< A view of the buffer; for an opaque value, only `address.buffer` is set.
+  /// A view of the buffer. For an opaque value, only `address.buffer` is set; a ragged one is all
+  /// that was allocated.
+  Tensor tensor;
 };
 
 class ForeignOp;

@@ -67,8 +67,8 @@ class Planner final : private Planning {
     caller,  // An input.
     fixed,   // A constant or a derived weight.
     arena,
-    host,     // Allocated by the host, because a foreign op or the caller will see it.
-    foreign,  // The result of a foreign op.
+    host,  // Allocated by the host, because a foreign op or the caller will see it.
+    late,  // Made by the step itself: a foreign op's result, or a ragged one.
   };
 
   struct Buffer {
@@ -92,6 +92,12 @@ class Planner final : private Planning {
   Tensor allocate(DType dtype, Layout layout) override {
     const int buffer = add_buffer(Home::arena, product(Dims{layout.count(), size_of(dtype)}));
     return {std::move(layout), dtype, {buffer, 0}};
+  }
+
+  Tensor ragged_result(const Value* value) override {
+    const Tensor tensor{{{0}, {1}}, value->dtype(), {add_buffer(Home::late), 0}, true};
+    record(value, tensor);
+    return tensor;
   }
 
   void emit(Kernel kernel, double cycles, int64_t scratch_bytes) override {
@@ -124,6 +130,13 @@ class Planner final : private Planning {
                           actual.dtype,
                           {add_buffer(Home::caller), 0}};
       if (input.value == nullptr) continue;
+      if (input.value->is_ragged()) {
+        require(tensor.dtype == input.value->dtype() && is_contiguous_vector(actual), "input '",
+                input.name, "' is ", tensor.dtype, tensor.sizes,
+                ", expected a contiguous vector of ", input.value->dtype());
+        record(input.value, {{{0}, {1}}, tensor.dtype, tensor.address, true});
+        continue;
+      }
       if (!input.value->is_opaque() &&
           (tensor.dtype != input.value->dtype() || tensor.sizes != sizes(input.value))) {
         fail("input '", input.name, "' is ", tensor.dtype, tensor.sizes, ", expected ",
@@ -141,6 +154,12 @@ class Planner final : private Planning {
     return fresh;
   }
 
+  Held held(const Value* value, const Tensor& tensor) const {
+    require(!tensor.is_ragged || buffers_[tensor.address.buffer].home == Home::late,
+            "only native ops can read a ragged input");
+    return {value->is_opaque() && !tensor.is_ragged, tensor};
+  }
+
   void add_foreign(const Node& node) {
     ForeignCall call{&node, &program_.foreign_op(node)};
     for (const Value* input : node.inputs()) {
@@ -149,10 +168,10 @@ class Planner final : private Planning {
         tensor = copy_of(tensor, Layout::dense(tensor.sizes, tensor.order()));
       Home& home = buffers_[tensor.address.buffer].home;
       if (home == Home::arena) home = Home::host;
-      call.inputs.push_back({input->is_opaque(), std::move(tensor)});
+      call.inputs.push_back(held(input, tensor));
     }
     for (const Value* result : node.results) {
-      Tensor tensor{{}, result->dtype(), {add_buffer(Home::foreign), 0}};
+      Tensor tensor{{}, result->dtype(), {add_buffer(Home::late), 0}};
       if (!result->is_opaque()) {
         tensor.sizes = sizes(result);
         if (result->traced) tensor.strides = integers(result->traced->strides);
@@ -171,10 +190,10 @@ class Planner final : private Planning {
     Tensor tensor = read(value);
     const Layout layout{tensor.sizes, strides};
     require(strides.size() == layout.rank() && layout.is_dense(), "a result's memory has gaps");
-    const Buffer& held = buffers_[tensor.address.buffer];
-    const bool usable = held.home != Home::caller && held.home != Home::fixed && !held.is_output &&
+    const Buffer& now = buffers_[tensor.address.buffer];
+    const bool usable = now.home != Home::caller && now.home != Home::fixed && !now.is_output &&
                         tensor.same_as(layout) && tensor.count() > 0 &&
-                        held.life.bytes == tensor.count() * size_of(tensor.dtype);
+                        now.life.bytes == tensor.count() * size_of(tensor.dtype);
     tensor = usable ? tensor.view(layout) : copy_of(tensor, layout);
     Home& home = buffers_[tensor.address.buffer].home;
     if (home == Home::arena) home = Home::host;
@@ -211,9 +230,8 @@ class Planner final : private Planning {
               "a result reaches outside its memory");
       tensor = tensor.view(layout, offset);
     }
-    plan_.outputs.push_back({Held{value->is_opaque(), std::move(tensor)},
-                             {},
-                             buffer.home != Home::host && !is_input && storage == nullptr});
+    plan_.outputs.push_back(
+        {held(value, tensor), {}, buffer.home != Home::host && !is_input && storage == nullptr});
   }
 
   void place_buffers() {
@@ -247,7 +265,7 @@ class Planner final : private Planning {
 }  // namespace
 
 Plan::Plan(const Program& program, std::span<const Actual> inputs)
-    : symbols(bind_symbols(program.graph(), inputs)) {
+    : symbols(bind_symbols(program.graph(), inputs)), ragged_inputs(program.ragged_inputs()) {
   Planner(program, *this).build(inputs);
 }
 

@@ -40,6 +40,7 @@ struct Plan {
   };
 
   std::vector<Number> symbols;
+  std::span<const Program::RaggedInput> ragged_inputs;
   std::vector<Step> steps;
   std::vector<Output> outputs;
   int buffer_count = 0;

@@ -9,10 +9,16 @@ namespace strop {
 namespace {
 
 template <class Visit>
-void visit_signature(std::span<const Actual> inputs, const Visit& visit) {
+void visit_signature(const Program& program, std::span<const Actual> inputs, const Visit& visit) {
+  auto ragged = program.ragged_inputs().begin();
   for (const Actual& input : inputs) {
     visit(static_cast<int64_t>(input.dtype) | std::ssize(input.sizes) << 8 |
           static_cast<int64_t>(input.number.index()) << 16);
+    if (ragged != program.ragged_inputs().end() && &input == inputs.data() + ragged->position) {
+      visit(static_cast<int64_t>(is_contiguous_vector(input)));
+      ++ragged;
+      continue;
+    }
     for (const int64_t size : input.sizes) visit(size);
     for (const int64_t stride : input.strides) visit(stride);
     if (const auto* integer = std::get_if<int64_t>(&input.number)) visit(*integer);
@@ -25,7 +31,7 @@ void visit_signature(std::span<const Actual> inputs, const Visit& visit) {
 std::shared_ptr<const Plan> PlanCache::plan_for(std::span<const Actual> inputs) {
   thread_local std::vector<int64_t> signature;
   signature.clear();
-  visit_signature(inputs, [](int64_t word) { signature.push_back(word); });
+  visit_signature(program_, inputs, [](int64_t word) { signature.push_back(word); });
   {
     const auto lock = lock_runtime();
     const auto found = std::ranges::find(entries_, signature, &Entry::signature);

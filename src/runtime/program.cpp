@@ -31,11 +31,30 @@ std::vector<Program::Derived> find_derived(const Graph& graph) {
   return derived;
 }
 
+std::vector<Program::RaggedInput> find_ragged_inputs(const Graph& graph) {
+  const auto symbol_of = [](const Input& input) {
+    if (input.value == nullptr) return input.number.as_symbol().value_or(-1);
+    return input.value->is_ragged() ? input.value->sizes().at(0).as_symbol().value_or(-1) : -1;
+  };
+  std::set<int> lengths;
+  for (const Input& input : graph.inputs()) {
+    if (input.value != nullptr && input.value->is_ragged()) lengths.insert(symbol_of(input));
+  }
+  require(!lengths.contains(-1), "a ragged input's length must be a symbol");
+  std::vector<Program::RaggedInput> found;
+  for (size_t i = 0; i < graph.inputs().size(); ++i) {
+    if (const int symbol = symbol_of(graph.inputs()[i]); lengths.contains(symbol))
+      found.push_back({i, symbol});
+  }
+  return found;
+}
+
 }  // namespace
 
 Program::Program(Graph graph, const ForeignOps& foreign) : graph_(std::move(graph)) {
   verify(graph_);
   derived_ = find_derived(graph_);
+  ragged_inputs_ = find_ragged_inputs(graph_);
   std::vector<bool> kept(graph_.value_count());
   std::vector<bool> needed(graph_.value_count());
   for (const Derived& each : derived_) kept[each.value->id] = true;

@@ -20,6 +20,12 @@ class Program {
     std::vector<size_t> sources;  ///< Positions among the inputs.
   };
 
+  /// An input whose length no plan depends on, or a number that is such a length.
+  struct RaggedInput {
+    size_t position;
+    int symbol;
+  };
+
   /// `foreign` may be empty if the graph has no foreign node.
   explicit Program(Graph graph, const ForeignOps& foreign = {});
 
@@ -27,12 +33,15 @@ class Program {
   /// The nodes that run on every call.
   const std::vector<const Node*>& schedule() const { return schedule_; }
   const std::vector<Derived>& derived() const { return derived_; }
+  /// In the order of their positions.
+  const std::vector<RaggedInput>& ragged_inputs() const { return ragged_inputs_; }
   const ForeignOp& foreign_op(const Node& node) const { return *foreign_.at(&node); }
 
  private:
   Graph graph_;
   std::vector<const Node*> schedule_;
   std::vector<Derived> derived_;
+  std::vector<RaggedInput> ragged_inputs_;
   std::unordered_map<const Node*, std::unique_ptr<const ForeignOp>> foreign_;
 };
 

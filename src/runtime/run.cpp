@@ -1,6 +1,7 @@
 #include "runtime/run.h"
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 
 #include "runtime/frame.h"
@@ -27,10 +28,33 @@ class Caller {
   static inline std::atomic<int> count_{0};
 };
 
+class LateFacts final : public Late {
+ public:
+  LateFacts(Frame& frame, Host& host) : frame_(frame), host_(host) {}
+
+  std::span<Number> symbols() override { return frame_.symbols; }
+  int64_t length(int buffer) const override { return frame_.lengths[buffer]; }
+  std::byte* allocate(const Tensor& ragged, int64_t length) override {
+    const int buffer = ragged.address.buffer;
+    frame_.lengths[buffer] = length;
+    return frame_.buffers[buffer] =
+               host_.allocate(buffer, product(std::array{length, size_of(ragged.dtype)}));
+  }
+
+ private:
+  Frame& frame_;
+  Host& host_;
+};
+
 void place_buffers(const Plan& plan, std::span<const Actual> inputs, const Weights* weights,
                    Frame& frame) {
   frame.buffers.assign(plan.buffer_count, nullptr);
   for (size_t i = 0; i < inputs.size(); ++i) frame.buffers[i] = inputs[i].data;
+  frame.lengths.resize(std::max(frame.lengths.size(), frame.buffers.size()));
+  for (const auto& [position, symbol] : plan.ragged_inputs) {
+    if (!inputs[position].sizes.empty())
+      frame.symbols[symbol] = frame.lengths[position] = inputs[position].sizes[0];
+  }
   for (const auto& [buffer, offset] : plan.in_arena)
     frame.buffers[buffer] = frame.memory() + offset;
   for (const auto& [buffer, data] : plan.in_constants) frame.buffers[buffer] = data;
@@ -49,7 +73,8 @@ void run_step(const Plan::Step& step, const Resources& resources, Frame& frame, 
     if (step.foreign) {
       step.foreign->op->run(*step.foreign, resources.host, frame.buffers, frame.symbols);
     } else {
-      step.kernel({frame.buffers.data(), team});
+      LateFacts late(frame, resources.host);
+      step.kernel({frame.buffers.data(), team, &late});
     }
   } catch (const Error& error) {
     throw NodeError(step.node->path, step.node->op, error.what());
@@ -69,10 +94,16 @@ void run(const Plan& plan, std::span<const Actual> inputs, const Resources& reso
   frame->symbols = plan.symbols;
   place_buffers(plan, inputs, resources.weights, *frame);
 
+  double ragged_cycles = 0;  // The plan could not count them.
+  for (const auto& input : plan.ragged_inputs) {
+    if (!inputs[input.position].sizes.empty())
+      ragged_cycles += 8 * static_cast<double>(inputs[input.position].sizes[0]);
+  }
+
   // A foreign op needs the pool for itself, so a team lasts for one stretch of native steps.
   for (auto step = plan.steps.begin(); step != plan.steps.end();) {
     auto end = step + 1;
-    double cycles = step->cycles;
+    double cycles = step->foreign ? 0 : step->cycles + ragged_cycles;
     for (; !step->foreign && end != plan.steps.end() && !end->foreign; ++end) cycles += end->cycles;
     Team::gather(resources.pool, cycles >= kCyclesForThreads ? threads : 1,
                  frame->memory() + plan.arena_bytes, plan.scratch_bytes, [&](const Team& team) {

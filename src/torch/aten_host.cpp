@@ -1,9 +1,9 @@
 #include "torch/aten_host.h"
 
-#include <c10/core/CPUAllocator.h>
-
 #include <algorithm>
 #include <array>
+
+#include "torch/result_memory.h"
 
 namespace strop {
 namespace {
@@ -24,7 +24,7 @@ std::optional<DType> from_torch(c10::ScalarType type) {
 
 std::byte* AtenHost::allocate(int buffer, int64_t bytes) {
   Slot& slot = slots_[buffer];
-  slot = {c10::Storage(c10::Storage::use_byte_size_t(), bytes, c10::GetCPUAllocator(),
+  slot = {c10::Storage(c10::Storage::use_byte_size_t(), bytes, result_allocator(),
                        /*resizable=*/true)};
   return static_cast<std::byte*>(slot.storage.mutable_data());
 }
@@ -44,8 +44,10 @@ c10::IValue AtenHost::get(const Held& held) const {
   auto tensor = at::detail::make_tensor<c10::TensorImpl>(
       c10::Storage(slot.storage), c10::DispatchKeySet(c10::DispatchKey::CPU),
       c10::scalarTypeToTypeMeta(to_torch(view.dtype)));
+  const int64_t length = static_cast<int64_t>(slot.storage.nbytes()) / size_of(view.dtype);
   tensor.unsafeGetTensorImpl()->set_sizes_and_strides(
-      view.sizes, view.strides, (slot.start + view.address.bytes) / size_of(view.dtype));
+      view.is_ragged ? c10::IntArrayRef(length) : c10::IntArrayRef(view.sizes), view.strides,
+      (slot.start + view.address.bytes) / size_of(view.dtype));
   return tensor;
 }
 

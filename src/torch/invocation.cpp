@@ -40,7 +40,7 @@ void Invocation::add(const at::Tensor& given) {
   const auto buffer = static_cast<int>(actuals_.size());
   require(input.value != nullptr, "input '", input.name, "' is a tensor, expected a number");
   require(!(c10::GradMode::is_enabled() && given.requires_grad()), "the call needs gradients");
-  if (input.value->is_opaque()) {
+  if (input.value->is_opaque() && !input.value->is_ragged()) {
     host_.hold_opaque(buffer, given);
     actuals_.emplace_back();
     tensors_.push_back(nullptr);

@@ -78,7 +78,8 @@ def test_a_lora_model_before_and_after_merging():
     )
 
 
-@pytest.mark.parametrize("example", ["demo", "embed_sentences"])
-def test_the_examples_run(example, capsys):
+@pytest.mark.parametrize("example", ["demo", "embed_sentences", "criteo"])
+def test_the_examples_run(example, capsys, monkeypatch):
+    monkeypatch.setattr("sys.argv", [example])
     runpy.run_path(f"examples/{example}.py", run_name="__main__")
     assert "Ops left to torch: none" in capsys.readouterr().out

@@ -53,8 +53,17 @@ Results index(Lowering& l) {
 
 Results embedding_bag(Lowering& l) {
   l.ignore({"scale_grad_by_freq", "sparse", "include_last_offset"});
-  Value* ids = l.operand("indices", DType::i64);
-  require(ids->rank() == 1, "its ids are not flat");
+  Value* ids = l.tensor("indices");
+  require(ids->is_ragged() || ids->rank() == 1, "its ids are not flat");
+  require(!l.source().result()->is_opaque() && !l.tensor("weight")->is_opaque() &&
+              !l.tensor("offsets")->is_opaque(),
+          "a size depends on data");
+  if (ids->dtype() != DType::i64) {
+    Type wide = ids->type;
+    wide.dtype = DType::i64;
+    require(ids->dtype() == DType::i32, "there is no kernel for ids of ", ids->dtype());
+    ids = l.node("widen", {{"x", ids}}, {wide}).result();
+  }
   constexpr std::array kModes{"sum", "mean", "max"};
   const Argument::List part{l.floats("weight"),
                             ids,
@@ -71,7 +80,7 @@ Results embedding_bag(Lowering& l) {
 void add_indexing(Rules& rules) {
   rules.add({"gather"}, gather);
   rules.add({"index", "_unsafe_index"}, index);
-  rules.add({"_embedding_bag", "_embedding_bag_forward_only"}, embedding_bag);
+  rules.add_late({"_embedding_bag", "_embedding_bag_forward_only"}, embedding_bag);
   rules.add({"embedding"}, [](Lowering& l) {
     l.ignore({"padding_idx", "scale_grad_by_freq", "sparse"});
     return l.take(l.tensor("weight"), 0, l.tensor("indices"));

@@ -62,10 +62,11 @@ void place_outputs(Graph& graph, const Roots& roots) {
   }
 }
 
-void check_plannable(const Graph& graph, const Node& node) {
-  for (const auto& values : {node.inputs(), node.results}) {
-    for (const Value* value : values) require(!value->is_opaque(), value->type.opaque);
-  }
+void check_plannable(const Graph& graph, const Node& node, bool takes_late) {
+  for (const Value* input : node.inputs())
+    require(!input->is_opaque() || (takes_late && input->is_ragged()), input->type.opaque);
+  if (takes_late) return;
+  for (const Value* result : node.results) require(!result->is_opaque(), result->type.opaque);
   for (const auto& entry : node.arguments()) {
     entry.second.for_each<Expr>(
         [&](const Expr& expr) { require(!graph.is_late(expr), "an argument depends on data"); });
@@ -105,12 +106,15 @@ class Lowerer {
     const auto rule = table.find(
         node.op.starts_with("aten.") ? lowering.name() : node.op.substr(0, node.op.rfind('.')));
     require(rule != table.end(), "there is no kernel for this op");
-    check_plannable(graph_, node);
+    check_plannable(graph_, node, lowering::rules().take_late.contains(rule->first));
     std::vector<Value*> values = rule->second(lowering).values;
     lowering.check_arguments();
+    require(node.bindings.empty() || !lowering.effects.empty(), "a size depends on data");
     for (size_t i = 0; i < node.results.size(); ++i) {
       const Value* result = node.results[i];
       if (i < values.size() && values[i] != nullptr) {
+        require(result->is_opaque() == values[i]->is_ragged(), "a size depends on data");
+        if (result->is_opaque()) continue;
         values[i] = lowering.reshape(lowering.cast(values[i], result->dtype()), result->sizes());
       } else {
         require(result->uses.empty(), "there is no kernel for its result number ", i);
@@ -119,7 +123,7 @@ class Lowerer {
     for (size_t i = 0; i < std::min(values.size(), node.results.size()); ++i) {
       Value* result = node.results[i];
       if (values[i] == nullptr) continue;
-      if (result->traced && traced_.at(result->traced->storage) == result) {
+      if (!result->is_opaque() && result->traced && traced_.at(result->traced->storage) == result) {
         // A root keeps its placement, for the views that are made from it by strides.
         Value* root = lowering.add("reshape", {{"x", values[i]}}, result->dtype(), result->sizes());
         root->traced = result->traced;
@@ -128,6 +132,7 @@ class Lowerer {
       graph_.replace(result, values[i]);
     }
     node.has_effects = false;
+    for (Node* effect : lowering.effects) effect->has_effects = true;
     if (node.returns_list) ++fusions_["list_unpack"];
   }
 

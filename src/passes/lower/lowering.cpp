@@ -51,8 +51,9 @@ void Lowering::check_arguments() const {
 const Rules& rules() {
   static const Rules kRules = [] {
     Rules all;
-    for (const auto file : {add_arithmetic, add_activations, add_views, add_movement, add_indexing,
-                            add_reductions, add_norms, add_products, add_images, add_recurrent}) {
+    for (const auto file :
+         {add_arithmetic, add_activations, add_views, add_movement, add_indexing, add_reductions,
+          add_norms, add_products, add_images, add_recurrent, add_features, add_assertions}) {
       file(all);
     }
     return all;

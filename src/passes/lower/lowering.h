@@ -57,6 +57,10 @@ class Lowering : public Builder {
   /// Throws unless every argument has been looked at.
   void check_arguments() const;
 
+  /// New nodes that must run even if nothing uses them, provided that the rule succeeds. They take
+  /// over the source's bindings.
+  std::vector<Node*> effects;
+
  private:
   const Node& node_;
   const Roots& roots_;
@@ -81,7 +85,13 @@ class Rules {
   void add(std::initializer_list<const char*> names, const Rule& rule) {
     for (const char* name : names) table[name] = rule;
   }
+  /// For a rule that itself deals with ragged vectors, and with whatever else depends on data.
+  void add_late(std::initializer_list<const char*> names, const Rule& rule) {
+    add(names, rule);
+    take_late.insert(names.begin(), names.end());
+  }
   std::unordered_map<std::string, Rule> table;
+  std::set<std::string> take_late;
 };
 
 // One for each file of rules.
@@ -95,6 +105,8 @@ void add_norms(Rules& rules);
 void add_products(Rules& rules);
 void add_images(Rules& rules);
 void add_recurrent(Rules& rules);
+void add_features(Rules& rules);
+void add_assertions(Rules& rules);
 
 const Rules& rules();
 
