@@ -1,7 +1,8 @@
 cmake_minimum_required(VERSION 3.22)
-project(strop LANGUAGES CXX)
+project(strop VERSION 0.1.0 LANGUAGES C CXX)
 
 option(STROP_PYTHON "Build the Python extension, against the installed torch" OFF)
+option(STROP_TORCH "Build strop::torch, against the installed torch" ${STROP_PYTHON})
 option(STROP_TESTS "Build the engine's tests" OFF)
 option(STROP_WERROR "Treat warnings as errors" OFF)
 set(STROP_SANITIZE "" CACHE STRING "Sanitizers for the engine and its tests, as for -fsanitize=")
@@ -38,17 +39,19 @@ endif()
 function(strop_layer name)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/${name}/*.cpp)
   add_library(strop_${name} STATIC ${sources})
-  target_include_directories(strop_${name} PUBLIC src)
+  target_include_directories(strop_${name} PUBLIC src include)
   target_link_libraries(strop_${name} PUBLIC ${ARGN})
 endfunction()
 
 strop_layer(base Threads::Threads)
 strop_layer(kernels strop_base hwy::hwy)
-strop_layer(graph strop_base)
+strop_layer(graph strop_base nlohmann_json::nlohmann_json)
 strop_layer(features strop_kernels nlohmann_json::nlohmann_json)
 strop_layer(ops strop_graph strop_features)
 strop_layer(runtime strop_ops)
 strop_layer(passes strop_runtime)
+strop_layer(store strop_base nlohmann_json::nlohmann_json strop_deflate)
+strop_layer(engine strop_runtime strop_store)
 
 # Vectors must have a fixed size, which rules out SVE and RVV. The other targets add build time and
 # no speed. Products are contracted only where a kernel asks, so that chains round as eager's do.
@@ -56,10 +59,12 @@ set(STROP_UNUSED_TARGETS "(HWY_SSSE3|HWY_SSE4|HWY_AVX3_DL|HWY_SVE|HWY_SVE2|HWY_S
 target_compile_definitions(strop_kernels PUBLIC "HWY_DISABLED_TARGETS=${STROP_UNUSED_TARGETS}")
 target_compile_options(strop_kernels PRIVATE -ffp-contract=off -fno-math-errno -fno-strict-aliasing)
 
-if(STROP_PYTHON)
+if(STROP_TORCH)
   include(cmake/torch.cmake)
-  strop_layer(torch strop_passes strop_libtorch)
+  strop_layer(torch strop_passes strop_engine strop_libtorch)
+endif()
 
+if(STROP_PYTHON)
   file(GLOB sources CONFIGURE_DEPENDS src/python/*.cpp)
   Python_add_library(_C MODULE WITH_SOABI ${sources})
   target_link_libraries(_C PRIVATE strop_torch ${STROP_TORCH_DIR}/lib/libtorch_python.so)
@@ -68,6 +73,10 @@ if(STROP_PYTHON)
   file(CONFIGURE OUTPUT _built_for.py CONTENT "TORCH = \"${STROP_TORCH_VERSION}\"\n")
   install(TARGETS _C DESTINATION strop)
   install(FILES ${CMAKE_BINARY_DIR}/_built_for.py DESTINATION strop)
+endif()
+
+if(NOT STROP_SANITIZE)
+  include(cmake/products.cmake)
 endif()
 
 if(STROP_TESTS)

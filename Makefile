@@ -1,13 +1,14 @@
 # `make demo` and `make test` do all their own set-up on Debian or Ubuntu.
 PYTHON ?= python3
 LLVM ?= 22
+FUZZ ?= -seed=1 -runs=3000
 WERROR ?= $(if $(CI),ON,OFF)
 BIN := $(CURDIR)/.venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 PACKAGES := g++ cmake ninja-build ccache git python3-dev python3-venv libhwy-dev libgtest-dev \
-	nlohmann-json3-dev
-SOURCES := $(shell find src cmake -type f) CMakeLists.txt pyproject.toml
-CXX_FILES := $(shell find src tests/cpp -name '*.cpp' -o -name '*.h')
+	nlohmann-json3-dev libcli11-dev libdeflate-dev
+SOURCES := $(shell find src include cmake -type f) CMakeLists.txt pyproject.toml
+CXX_FILES := $(shell find src include examples tests -name '*.cpp' -o -name '*.h')
 
 # Lets checkouts in different folders share compiled objects.
 export CCACHE_BASEDIR := $(CURDIR)
@@ -32,8 +33,7 @@ build/packages: Makefile
 
 build/installed: build/packages .venv/group-build $(SOURCES)
 	$(INSTALL) --no-build-isolation --reinstall-package strop --editable . \
-		-C build-dir=build/python -C cmake.define.STROP_TESTS=ON -C cmake.define.STROP_WERROR=$(WERROR) \
-		-C build.targets=_C
+		-C build-dir=build/python -C cmake.define.STROP_TESTS=ON -C cmake.define.STROP_WERROR=$(WERROR)
 	touch $@
 
 demo: setup
@@ -47,16 +47,21 @@ test-cpp: setup
 
 # $(call sanitized,FOLDER,SANITIZERS,TESTS)
 define sanitized
-	cmake -S . -B build/$(1) -G Ninja -DSTROP_TESTS=ON -DSTROP_SANITIZE=$(2) \
+	cmake -S . -B build/$(1) -G Ninja -DSTROP_TESTS=ON -DSTROP_SANITIZE=$(2) -DCMAKE_CXX_COMPILER=clang++-$(LLVM) \
 		-DCMAKE_BUILD_TYPE=Sanitize -DCMAKE_CXX_FLAGS_SANITIZE="-Og -g1" --log-level=WARNING
-	cmake --build build/$(1)
+	cmake --build build/$(1) --target strop_tests
 	setarch -R build/$(1)/tests/cpp/strop_tests --gtest_brief=1 --gtest_filter='$(3)'
 endef
 
 # setarch turns off address randomisation, whose widest setting older sanitizers cannot start under.
 comma := ,
 test-sanitizers: build/packages
-	$(call sanitized,asan,address$(comma)undefined,*)
+	scripts/install-packages clang-$(LLVM) libclang-rt-$(LLVM)-dev
+	$(call sanitized,asan,address$(comma)undefined$(comma)fuzzer-no-link,*)
+	cmake --build build/asan --target strop_fuzz
+	rm -rf build/corpus && mkdir build/corpus
+	setarch -R build/asan/tests/cpp/strop_fuzz build/corpus tests/data/format-1 -max_len=200000 \
+		-artifact_prefix=build/ -verbosity=0 -timeout=20 $(FUZZ)
 	$(call sanitized,tsan,thread,*Thread*:Team*)
 
 test-python: setup .venv/group-test
@@ -76,7 +81,7 @@ lint: setup .venv/group-lint
 format: .venv/group-lint
 	$(BIN)/ruff check --fix-only --quiet .
 	$(BIN)/ruff format --quiet .
-	clang-format-$(LLVM) -i $(CXX_FILES)
+	@clang-format-$(LLVM) -i $(CXX_FILES)
 
 bench: setup .venv/group-test .venv/group-bench
 	$(BIN)/python -m bench $(ARGS)

@@ -14,6 +14,7 @@ from torch import nn
 from strop import _backend, _paths, _private
 from strop._compile import CompiledCall, call_with, calls_in, check_module
 from strop._native import native
+from strop._opened import Opened, ledger_of
 
 _MOST_ROWS = 15
 
@@ -96,6 +97,8 @@ def _ledgers(model: nn.Module, report: Report) -> list[tuple[str, native.Ledger]
         if isinstance(hook := _private.call_hook(module), CompiledCall):
             ledgers.append((path, hook.ledger))
             report.recompiles += hook.policy.recompiles
+        elif isinstance(module, Opened):
+            ledgers.append((path, ledger_of(module)))
     mine = {id(each) for each in (*model.modules(), *model.parameters())}
     for capture in list(_backend.captures):
         used = capture.ledger.engine_calls or capture.ledger.eager_calls

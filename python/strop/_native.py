@@ -1,5 +1,7 @@
 """Loads the C++ extension, which works only with the torch that it was built against."""
 
+from pathlib import Path
+
 import torch
 
 from strop._built_for import TORCH
@@ -13,4 +15,7 @@ if torch.__version__.split(".")[:2] != TORCH.split("."):
 
 from strop import _C as native
 
-__all__ = ["native"]
+cmake_prefix_path = str(Path(native.__file__).parent)
+"""Where CMake's `find_package(strop)` finds the C++ libraries."""
+
+__all__ = ["cmake_prefix_path", "native"]

@@ -36,7 +36,8 @@ def module_sources(node: fx.Node) -> list[tuple[str, type]]:
 def path_of(node: fx.Node) -> str:
     """Relative to the module whose code was captured."""
     sources = module_sources(node)
-    return dotted(sources[-1][0]) if sources else ""
+    source = sources[-1][0] if sources else ""
+    return dotted(source) if "[" in source else source  # torch.export's are dotted already.
 
 
 def joined(*paths: str) -> str:

@@ -9,7 +9,7 @@ import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, is_dataclass, replace
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 from unittest import mock
@@ -30,16 +30,19 @@ from torch._dynamo.guards import (
 from torch._dynamo.hooks import Hooks
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
+from torch._export import utils as export_utils
 from torch._functorch import aot_autograd
 from torch._guards import TracingContext
 from torch._library.fake_impl import allocate_size
 from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.fx.experimental import _config as shape_config
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import SUPPORTED_NODES, tree_flatten, tree_map_only
+from torch.utils._sympy.printers import PythonPrinter
 
-__all__ = ["OpOverload", "set_eval_frame", "skip_code", "unset_fake_temporarily"]
+__all__ = ["OpOverload", "set_eval_frame", "skip_code", "tree_flatten", "unset_fake_temporarily"]
 
 # Dynamo steers itself with these, so a backend must let them through.
 RESTARTS = (RestartAnalysis,)
@@ -483,3 +486,144 @@ def expression_of(number: torch.SymInt | torch.SymFloat | torch.SymBool) -> symp
 def example_of(number: torch.SymInt | torch.SymFloat) -> float | None:
     hint: Any = number.node.hint
     return hint if isinstance(hint, int | float) else None
+
+
+# Other libraries' wrappers, by the names of their classes, and where each keeps its module.
+
+WRAPPERS = {
+    "torch._dynamo.eval_frame.OptimizedModule": "_orig_mod",
+    "torch.nn.parallel.distributed.DistributedDataParallel": "module",
+    "torch.nn.parallel.data_parallel.DataParallel": "module",
+    "torch.distributed.algorithms._checkpoint.checkpoint_wrapper.ActivationWrapper": "_checkpoint_wrapped_module",
+    "lightning.fabric.wrappers._FabricModule": "_original_module",
+    "lightning_fabric.wrappers._FabricModule": "_original_module",
+}
+OTHER_WRAPPER_SEGMENTS = ("_forward_module", "_fsdp_wrapped_module")
+
+
+# A module's state.
+
+EXTRA_STATE = "_extra_state"
+
+
+def children_of(module: nn.Module) -> dict[str, nn.Module | None]:
+    return module._modules
+
+
+def own_tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
+    named = (*module._parameters.items(), *module._buffers.items())
+    return [(name, tensor) for name, tensor in named if tensor is not None]
+
+
+def is_persistent(module: nn.Module, name: str) -> bool:
+    return name not in module._non_persistent_buffers_set
+
+
+def has_extra_state(module: nn.Module) -> bool:
+    return type(module).set_extra_state is not nn.Module.set_extra_state
+
+
+def extra_state_keys(root: nn.Module) -> list[str]:
+    modules = root.named_modules(remove_duplicate=False)
+    return [f"{path}.{EXTRA_STATE}".lstrip(".") for path, each in modules if has_extra_state(each)]
+
+
+def state_versions(state: Any) -> dict[str, Any]:
+    return getattr(state, "_metadata", {})
+
+
+def loads_plainly(module: nn.Module) -> bool:
+    """Whether loading its own state comes down to copying each tensor."""
+    method = getattr(module._load_from_state_dict, "__func__", None)
+    return (
+        method is nn.Module._load_from_state_dict
+        and not module._load_state_dict_pre_hooks
+        and not has_extra_state(module)
+    )
+
+
+def load_own_state(
+    module: nn.Module, state: dict[str, Any], prefix: str, version: Any, *reports: Any
+) -> None:
+    module._load_from_state_dict(state, prefix, dict(version), True, *reports)
+
+
+def has_load_post_hooks(module: nn.Module) -> bool:
+    return bool(module._load_state_dict_post_hooks)
+
+
+def run_load_post_hooks(module: nn.Module, missing: list[str], unexpected: list[str]) -> None:
+    for hook in module._load_state_dict_post_hooks.values():
+        hook(module, nn.modules.module._IncompatibleKeys(missing, unexpected))
+
+
+def adopt_state(module: nn.Module, name: str, value: Any) -> None:
+    """Registers a parameter or a buffer, under any name."""
+    if isinstance(value, nn.Parameter):
+        module._parameters[name] = value
+    else:
+        module._buffers[name] = value
+
+
+def table_with(module: nn.Module, name: str) -> dict[str, Any]:
+    if name not in module._parameters and name not in module._buffers:
+        raise KeyError(name)
+    return module._parameters if name in module._parameters else module._buffers
+
+
+# Exporting.
+
+TRACED_TENSORS = (FakeTensor, FunctionalTensor)
+
+
+def sizes_down_to_one(enabled: bool) -> contextlib.AbstractContextManager[Any]:
+    """Otherwise a trace assumes, without a guard, that no symbolic size is 0 or 1."""
+    patch: contextlib.AbstractContextManager[Any] = _shape_config.patch(
+        backed_size_oblivious=enabled
+    )
+    return patch
+
+
+def composite_decompositions() -> dict[Any, Any]:
+    """Those that AOTAutograd applies, and no more, so that both routes give one set of ops."""
+    table = {
+        op: export_utils._get_decomp_for_cia(op) for op in export_utils._collect_all_valid_cia_ops()
+    }
+    return {op: function for op, function in table.items() if not op._schema.is_mutable}
+
+
+def size_guards(fakes: Sequence[Any]) -> Iterator[Any]:
+    for shapes in {n.node.shape_env for x in fakes for n in x.shape if isinstance(n, torch.SymInt)}:
+        for guard in shapes.guards:
+            if (condition := shapes.replace(guard.expr)) is not sympy.true:
+                yield condition
+
+
+def relabelled(condition: Any, labels: dict[Any, Any]) -> str:
+    names = {str(symbol): str(label) for symbol, label in labels.items()}
+    return re.sub(
+        r"\b[su]\d+\b",
+        lambda match: names.get(match[0], match[0]),
+        PythonPrinter().doprint(condition),
+    )
+
+
+def argument_names(program: Any) -> list[str]:
+    """Of the positional arguments that it was exported with."""
+    count = len(children_of_spec(children_of_spec(program.call_spec.in_spec)[0]))
+    return list(program.module_call_graph[0].signature.forward_arg_names or ())[:count]
+
+
+def children_of_spec(spec: Any) -> list[Any]:
+    return list(spec.children() if hasattr(spec, "children") else spec.children_specs)
+
+
+def registered_dataclass(name: str) -> Any:
+    """The class of this name, if its module is imported and torch already takes it apart."""
+    module, _, own = name.rpartition(".")
+    found = vars(sys.modules[module]).get(own) if module in sys.modules else None
+    return (
+        found
+        if isinstance(found, type) and is_dataclass(found) and found in SUPPORTED_NODES
+        else None
+    )

@@ -57,6 +57,21 @@ class Symbols:
                 example = _private.example_of(number)
                 self._known[symbol] = self._graph.add_symbol(2 if example is None else example)
 
+    def declare_multiple(self, number: object) -> None:
+        """Solves an input's size a * s + b for s, if no input has s itself as a size."""
+        if not isinstance(number, torch.SymInt) or self.knows(number):
+            return
+        size = _private.expression_of(number)
+        symbol = next(iter(size.free_symbols))
+        rest, factor = size.subs(symbol, 0), size.coeff(symbol)
+        if rest.is_Integer and factor.is_Integer and size == factor * symbol + rest:
+            apply = native.Expr.apply
+            whole = self._known[size] = self._graph.add_symbol(_private.example_of(number) or 2)
+            operands = [apply("add", [whole, -int(rest)]), int(factor)]
+            self._known[symbol] = apply("floordiv", operands)
+            is_multiple = apply("eq", [apply("mod", operands), 0])
+            self._graph.add_check(is_multiple, f"a size must be {factor} * n + {rest}")
+
     def knows(self, number: Symbolic) -> bool:
         return all(symbol in self._known for symbol in _private.expression_of(number).free_symbols)
 
@@ -82,9 +97,9 @@ class Symbols:
     def expr(self, number: int | Symbolic) -> native.Expr:
         if isinstance(number, int):
             return native.Expr(number)
-        return self._translate(_private.expression_of(number))
+        return self.translate(_private.expression_of(number))
 
-    def _translate(self, expression: sympy.Basic) -> native.Expr:
+    def translate(self, expression: sympy.Basic) -> native.Expr:
         if expression not in self._known:
             self._known[expression] = self._build(expression)
         return self._known[expression]
@@ -98,13 +113,13 @@ class Symbols:
             return native.Expr(int(bool(expression)))
         kind = type(expression).__name__
         if kind == "Piecewise":
-            result = self._translate(expression.args[-1].expr)
+            result = self.translate(expression.args[-1].expr)
             for value, condition in expression.args[-2::-1]:
                 result = native.Expr.apply(
-                    "if", [self._translate(condition), self._translate(value), result]
+                    "if", [self.translate(condition), self.translate(value), result]
                 )
             return result
-        operands = [self._translate(operand) for operand in expression.args]
+        operands = [self.translate(operand) for operand in expression.args]
         if kind in ("StrictGreaterThan", "GreaterThan"):
             return native.Expr.apply("lt" if kind == "StrictGreaterThan" else "le", operands[::-1])
         if kind == "Unequality":

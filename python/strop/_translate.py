@@ -1,7 +1,7 @@
 """Copies a graph of ATen ops into the engine's IR, op for op. All rewriting happens in C++."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,7 +25,13 @@ class InputFacts:
 class Translation:
     """The engine's graph, and the tensors that it takes after the original's inputs."""
 
-    def __init__(self, module: fx.GraphModule, facts: Sequence[InputFacts]) -> None:
+    def __init__(
+        self,
+        module: fx.GraphModule,
+        facts: Sequence[InputFacts],
+        conditions: Mapping[Any, str] | None = None,
+    ) -> None:
+        """`conditions` are on the sizes, in sympy, each with what to say if it does not hold."""
         self.graph = native.Graph()
         self.extra_inputs: list[Tensor] = []
         self._symbols = Symbols(self.graph)
@@ -33,6 +39,8 @@ class Translation:
         self._values: dict[fx.Node, Any] = {}
 
         self._add_inputs(module.graph.find_nodes(op="placeholder"), facts)
+        for condition, message in (conditions or {}).items():
+            self.graph.add_check(self._symbols.translate(condition), message)
         for node in module.graph.nodes:
             if node.op == "get_attr":
                 self._values[node] = self._constant(node, operator.attrgetter(node.target)(module))
@@ -54,6 +62,9 @@ class Translation:
             dense = isinstance(example, Tensor) and _why_opaque(example) is None
             for number in (*example.shape, *example.stride()) if dense else [example]:
                 self._symbols.declare(number)
+        for node in nodes:
+            for size in getattr(node.meta["val"], "shape", ()):
+                self._symbols.declare_multiple(size)
         for node, fact in zip(nodes, facts, strict=True):
             example = node.meta["val"]
             if isinstance(example, Tensor):

@@ -93,18 +93,31 @@ def _whole_resize(op: Callable[..., Tensor], sides: int) -> Callable[..., Tensor
     return resize
 
 
+def _resize_rules() -> dict[Any, Any]:
+    ops = {getattr(aten, name): sides for name, sides in _RESIZES.items()}
+    return {op.vec: _whole_resize(op.default, sides) for op, sides in ops.items()}
+
+
+_RECURRENT_RULES: dict[Any, Any] = {
+    aten.lstm.input: _whole_recurrent,
+    aten.gru.input: _whole_recurrent,
+}
+
+
+def export_table() -> dict[Any, Any]:
+    """The same rules, as `torch.export` takes them."""
+    return _resize_rules() | _RECURRENT_RULES
+
+
 def whole_resizes() -> contextlib.AbstractContextManager[None]:
     """Torch's decompositions of resizing are many gathers, each as large as the result."""
-    replacements: dict[Any, Any] = {}
-    for name, sides in _RESIZES.items():
-        op = getattr(aten, name)
-        replacements |= {op.default: None, op.vec: _whole_resize(op.default, sides)}
-    return _private.traced_as(replacements)
+    whole = {getattr(aten, name).default: None for name in _RESIZES}
+    return _private.traced_as(whole | _resize_rules())
 
 
 def whole_recurrent_layers() -> contextlib.AbstractContextManager[None]:
     """Torch's decompositions unroll the sequence, which takes a capture for each length."""
-    return _private.traced_as({aten.lstm.input: _whole_recurrent, aten.gru.input: _whole_recurrent})
+    return _private.traced_as(_RECURRENT_RULES)
 
 
 def _zero_trailing_padding(x: Tensor, mask: Tensor) -> Tensor:

@@ -12,6 +12,9 @@ using Dims = std::vector<int64_t>;
 /// Tensors with more dimensions than this are opaque to the engine.
 inline constexpr size_t kMaxRank = 10;
 
+/// No size, stride or count of elements is larger, so that arithmetic on a few cannot overflow.
+inline constexpr int64_t kMaxElements = int64_t{1} << 40;
+
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t multiple) { return ceil_div(a, multiple) * multiple; }
 

@@ -54,8 +54,19 @@ Dims Planning::integers(const Shape& shape) const {
   for (const Expr& expr : shape) {
     values.push_back(as_integer(expr.evaluate(symbols())));
     require(values.back() >= 0, "the size or stride ", expr, " is negative: ", values.back());
+    require(values.back() <= kMaxElements, "the size or stride ", expr,
+            " is too large: ", values.back());
   }
   return values;
+}
+
+Dims Planning::sizes(const Value* value) const {
+  const Dims all = integers(value->sizes());
+  // A zero among the sizes must not hide how large the others are.
+  double count = 1;
+  for (const int64_t size : all) count *= static_cast<double>(std::max<int64_t>(size, 1));
+  require(count <= kMaxElements, "a tensor of the sizes ", all, " is too large");
+  return all;
 }
 
 Tensor Planning::result(const Value* value, const Dims& order) {

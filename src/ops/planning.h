@@ -85,7 +85,7 @@ class Planning {
   Tensor read_vector(const Argument& argument);
   int64_t integer(const Argument& argument) const;
   Dims integers(const Shape& shape) const;
-  Dims sizes(const Value* value) const { return integers(value->sizes()); }
+  Dims sizes(const Value* value) const;
 
   /// Allocates and defines a result, with its dimensions in this order, or else contiguous.
   Tensor result(const Value* value, const Dims& order);

@@ -10,7 +10,7 @@
 namespace strop::passes {
 
 void fold_constants(Graph& graph, Fusions& fusions) {
-  constexpr int64_t kMaxElements = 1 << 20;
+  constexpr int64_t kLargest = 1 << 20;
   std::unordered_set<const Value*> views;
   const auto known = [&](const Value* value) { return value->constant || views.contains(value); };
   for (Node* node : graph.snapshot()) {
@@ -22,7 +22,7 @@ void fold_constants(Graph& graph, Fusions& fusions) {
       views.insert(result);
       continue;
     }
-    if (product(result->sizes()).constant() > kMaxElements) continue;
+    if (product(result->sizes()).constant() > kLargest) continue;
     try {
       graph.replace(result, graph.add_constant(result->type, Evaluator().compute(result)));
     } catch (const NodeError&) {

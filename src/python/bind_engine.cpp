@@ -3,6 +3,7 @@
 
 #include "graph/print.h"
 #include "python/bindings.h"
+#include "python/calling.h"
 #include "python/tensor_objects.h"
 #include "runtime/frame.h"
 #include "torch/internals.h"
@@ -64,9 +65,33 @@ py::object to_object(const c10::IValue& value) {
   return py::none();
 }
 
-/// `own` is the ledger for calls that no compiled module makes: those of `torch.compile`.
-py::list run(const std::shared_ptr<Executable>& executable, Ledger& own,
-             const py::sequence& given) {
+void require_unshared(const py::tuple& arguments, const std::vector<size_t>& written) {
+  const auto storage_of = [](py::handle object) -> const void* {
+    const at::Tensor* tensor = tensor_in(object.ptr());
+    return tensor != nullptr && tensor->has_storage() ? tensor->storage().unsafeGetStorageImpl()
+                                                      : nullptr;
+  };
+  std::vector<const void*> storages;
+  for (const py::handle argument : arguments) storages.push_back(storage_of(argument));
+  for (const size_t index : written) {
+    require(storages.at(index) == nullptr || std::ranges::count(storages, storages[index]) == 1,
+            "an input that it writes to shares its memory with another");
+  }
+}
+
+std::vector<std::tuple<std::string, std::string, std::string>> foreign_nodes(
+    const Executable& executable) {
+  std::vector<std::tuple<std::string, std::string, std::string>> nodes;
+  for (const Node* node : executable.program().schedule()) {
+    if (node->is_foreign()) nodes.emplace_back(node->op, node->path, node->reason);
+  }
+  return nodes;
+}
+
+}  // namespace
+
+py::list run_executable(const std::shared_ptr<const Executable>& executable, Ledger& own,
+                        const py::sequence& given) {
   const auto arguments =
       py::reinterpret_steal<py::object>(PySequence_Fast(given.ptr(), "expected a sequence"));
   const Borrowed invocation;
@@ -96,31 +121,6 @@ py::list run(const std::shared_ptr<Executable>& executable, Ledger& own,
   return results;
 }
 
-void require_unshared(const py::tuple& arguments, const std::vector<size_t>& written) {
-  const auto storage_of = [](py::handle object) -> const void* {
-    const at::Tensor* tensor = tensor_in(object.ptr());
-    return tensor != nullptr && tensor->has_storage() ? tensor->storage().unsafeGetStorageImpl()
-                                                      : nullptr;
-  };
-  std::vector<const void*> storages;
-  for (const py::handle argument : arguments) storages.push_back(storage_of(argument));
-  for (const size_t index : written) {
-    require(storages.at(index) == nullptr || std::ranges::count(storages, storages[index]) == 1,
-            "an input that it writes to shares its memory with another");
-  }
-}
-
-std::vector<std::tuple<std::string, std::string, std::string>> foreign_nodes(
-    const Executable& executable) {
-  std::vector<std::tuple<std::string, std::string, std::string>> nodes;
-  for (const Node* node : executable.program().schedule()) {
-    if (node->is_foreign()) nodes.emplace_back(node->op, node->path, node->reason);
-  }
-  return nodes;
-}
-
-}  // namespace
-
 void bind_engine(py::module_& module) {
   py::register_local_exception<Error>(module, "Failure", PyExc_RuntimeError);
 
@@ -129,7 +129,8 @@ void bind_engine(py::module_& module) {
         const py::gil_scoped_release release;
         return std::make_shared<Executable>(std::move(graph), with_passes);
       }))
-      .def("run", &run)
+      .def("run", [](const std::shared_ptr<Executable>& self, Ledger& own,
+                     const py::sequence& given) { return run_executable(self, own, given); })
       .def("fusions", &Executable::fusions)
       .def("foreign_nodes", &foreign_nodes)
       .def("text", [](const Executable& self) { return describe(self.program().graph()); })

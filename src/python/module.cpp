@@ -5,4 +5,6 @@ PYBIND11_MODULE(_C, module) {
   strop::bind_witness(module);
   strop::bind_engine(module);
   strop::bind_features(module);
+  strop::bind_store(module);
+  strop::bind_package(module);
 }

@@ -15,6 +15,8 @@ std::vector<Program::Derived> find_derived(const Graph& graph) {
   for (size_t i = 0; i < graph.inputs().size(); ++i) {
     if (graph.inputs()[i].is_parameter) sources[graph.inputs()[i].value] = {i};
   }
+  constexpr int kMaxDepth = 32;  // The evaluator recurses.
+  std::unordered_map<const Value*, int> depths;
   std::vector<Program::Derived> derived;
   for (const Node& node : graph.nodes()) {
     const auto inputs = node.inputs();
@@ -22,6 +24,10 @@ std::vector<Program::Derived> find_derived(const Graph& graph) {
       return value->constant || sources.contains(value);
     };
     if (!std::ranges::all_of(inputs, known) || !is_static(node)) continue;
+    int depth = 0;
+    for (const Value* input : inputs) depth = std::max(depth, depths[input] + 1);
+    if (depth > kMaxDepth) continue;
+    for (const Value* result : node.results) depths[result] = depth;
     std::set<size_t> all;
     for (const Value* input : inputs) all.insert(sources[input].begin(), sources[input].end());
     for (const Value* result : node.results) sources[result] = all;

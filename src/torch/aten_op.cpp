@@ -123,8 +123,14 @@ at::Tensor as_planned(const at::Tensor& result, const Tensor& planned) {
 class AtenOp final : public ForeignOp {
  public:
   explicit AtenOp(const Node& node) : handle_(find_op(node.op)) {
-    require(node.arguments().size() == handle_.schema().arguments().size(),
-            "its arguments do not match its schema");
+    // A file may come from a version of torch in which the op had fewer arguments.
+    const auto& parameters = handle_.schema().arguments();
+    bool fits = node.arguments().size() <= parameters.size();
+    for (size_t i = 0; fits && i < parameters.size(); ++i) {
+      fits = i < node.arguments().size() ? node.arguments()[i].first == parameters[i].name()
+                                         : parameters[i].default_value().has_value();
+    }
+    require(fits, "its arguments do not match its schema");
   }
 
   void run(const ForeignCall& call, Host& any_host, std::span<std::byte*> buffers,
@@ -155,8 +161,10 @@ class AtenOp final : public ForeignOp {
     torch::jit::Stack stack;
     stack.reserve(parameters.size());
     for (size_t i = 0; i < parameters.size(); ++i) {
-      stack.push_back(arguments.convert(node.arguments()[i].second, parameters[i].real_type(),
-                                        parameters[i].type()));
+      stack.push_back(i < node.arguments().size()
+                          ? arguments.convert(node.arguments()[i].second, parameters[i].real_type(),
+                                              parameters[i].type())
+                          : parameters[i].default_value().value_or(c10::IValue()));
     }
     // Capture has already put autocast's conversions into the graph.
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);

@@ -16,4 +16,6 @@ Graph compiled(Graph graph, bool with_passes, Fusions& fusions) {
 Executable::Executable(Graph graph, bool with_passes)
     : program_(compiled(std::move(graph), with_passes, fusions_), make_aten_op), plans_(program_) {}
 
+Executable::Executable(Graph graph) : program_(std::move(graph), make_aten_op), plans_(program_) {}
+
 }  // namespace strop

@@ -13,6 +13,8 @@ namespace strop {
 class Executable {
  public:
   Executable(Graph graph, bool with_passes);
+  /// Of a graph that has been through all that already.
+  explicit Executable(Graph graph);
 
   const Program& program() const { return program_; }
   const Fusions& fusions() const { return fusions_; }

@@ -86,6 +86,10 @@ bool is_plain_cpu_tensor(const at::Tensor& tensor) {
          (tensor.storage().data() != nullptr || tensor.numel() == 0);
 }
 
+void note_write(const at::Tensor& tensor) {
+  if (!tensor.is_inference()) tensor.unsafeGetTensorImpl()->bump_version();
+}
+
 void take_out_of_file(const at::Tensor& parameter) {
   c10::StorageImpl& storage = *parameter.storage().unsafeGetStorageImpl();
   if (storage.resizable() || cow::has_simple_data_ptr(storage) || is_borrowed(storage.data_ptr()))

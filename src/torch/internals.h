@@ -13,6 +13,9 @@ const char* thread_needs_eager();
 /// Whether the engine may read this tensor's memory directly.
 bool is_plain_cpu_tensor(const at::Tensor& tensor);
 
+/// Tells autograd that the tensor was written to behind its back.
+void note_write(const at::Tensor& tensor);
+
 // Callers of the rest take turns. In Python, the GIL sees to that.
 
 /// A number that changes whenever the parameter's elements may have; zero if there is no telling.

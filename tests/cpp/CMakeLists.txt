@@ -1,7 +1,16 @@
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
-add_executable(strop_tests ${sources})
+add_executable(strop_tests EXCLUDE_FROM_ALL ${sources})
 target_include_directories(strop_tests PRIVATE .)
-target_link_libraries(strop_tests PRIVATE strop_passes GTest::gtest_main)
+target_compile_definitions(strop_tests PRIVATE STROP_TEST_DATA="${PROJECT_SOURCE_DIR}/tests/data")
+target_link_libraries(strop_tests PRIVATE strop_passes strop_engine GTest::gtest_main)
 # The tests spend their time in the engine, so theirs is better saved while compiling.
 target_compile_options(strop_tests PRIVATE -O0)
 add_test(NAME strop_tests COMMAND strop_tests)
+
+if(STROP_SANITIZE MATCHES fuzzer)
+  add_executable(strop_fuzz EXCLUDE_FROM_ALL ../fuzz/readers.cpp)
+  target_link_libraries(strop_fuzz PRIVATE strop_engine)
+  target_link_options(strop_fuzz PRIVATE -fsanitize=fuzzer)
+  # The mutator is not under test.
+  target_compile_options(strop_fuzz PRIVATE -fno-sanitize=fuzzer-no-link,undefined)
+endif()

@@ -5,6 +5,7 @@
 #include "passes/passes.h"
 #include "runtime/allocations.h"
 #include "runtime/arena.h"
+#include "runtime/block_cache.h"
 #include "runtime/frame.h"
 #include "runtime/harness.h"
 
@@ -191,6 +192,15 @@ TEST(Arena, BuffersThatLiveTogetherNeverOverlap) {
     }
   }
   EXPECT_LT(arena.bytes, 15'000);
+}
+
+TEST(BlockCache, ReusesWhatIsFreedAndForgetsWhatIsNot) {
+  std::byte* large = BlockCache::take(1 << 20);
+  BlockCache::give_back(large);
+  EXPECT_EQ(BlockCache::take((1 << 20) - 100), large);
+  BlockCache::give_back(large);
+  for (int i = 0; i < 100; ++i) BlockCache::give_back(BlockCache::take(1 << 16));
+  EXPECT_EQ(BlockCache::kept_bytes(), 1 << 16);
 }
 
 TEST(Threads, EightMakeTheirFirstCallAtOnce) {

@@ -1,0 +1,46 @@
+# The libraries, the command and the CMake package. In a wheel, they go inside the Python package,
+# and the command into the environment's bin.
+include(CMakePackageConfigHelpers)
+
+# Each product holds its own copy of the layers, and shows only what include/strop declares.
+function(strop_library name layer)
+  add_library(${name} SHARED $<TARGET_OBJECTS:strop_engine> ${ARGN})
+  target_link_libraries(${name} PRIVATE ${layer})
+  target_include_directories(${name} INTERFACE $<INSTALL_INTERFACE:${root}include>)
+  target_compile_features(${name} INTERFACE cxx_std_20)
+  set_target_properties(${name} PROPERTIES OUTPUT_NAME strop_${name})
+  install(TARGETS ${name} EXPORT strop LIBRARY DESTINATION ${root}lib)
+endfunction()
+
+file(GLOB sources CONFIGURE_DEPENDS src/cli/*.cpp)
+add_executable(strop ${sources})
+target_link_libraries(strop PRIVATE strop_engine CLI11::CLI11 ${CMAKE_DL_LIBS})
+target_compile_definitions(strop PRIVATE STROP_VERSION="${PROJECT_VERSION}")
+# Nothing in the command itself is hot, and its two libraries are slow to optimise.
+target_compile_options(strop PRIVATE -O1)
+
+if(STROP_PYTHON)
+  set(root strop/)
+  set(site "lib/python${Python_VERSION_MAJOR}.${Python_VERSION_MINOR}")
+  set_target_properties(strop PROPERTIES INSTALL_RPATH
+    "$ORIGIN/../${site}/site-packages/strop/lib;$ORIGIN/../${site}/dist-packages/strop/lib")
+  install(TARGETS strop RUNTIME DESTINATION ${SKBUILD_SCRIPTS_DIR})
+else()
+  set_target_properties(strop PROPERTIES INSTALL_RPATH "$ORIGIN/../lib")
+  install(TARGETS strop RUNTIME DESTINATION bin)
+endif()
+
+strop_library(engine strop_engine)
+install(FILES include/strop/engine.h DESTINATION ${root}include/strop)
+if(TARGET strop_torch)
+  file(GLOB sources CONFIGURE_DEPENDS src/torch_api/*.cpp)
+  strop_library(torch strop_torch ${sources})
+  set_target_properties(torch PROPERTIES INSTALL_RPATH "$ORIGIN/../../torch/lib;${STROP_TORCH_DIR}/lib")
+  install(FILES include/strop/torch.h DESTINATION ${root}include/strop)
+endif()
+
+install(EXPORT strop NAMESPACE strop:: FILE strop-targets.cmake DESTINATION ${root}lib/cmake/strop)
+configure_file(cmake/strop-config.cmake.in strop-config.cmake @ONLY)
+write_basic_package_version_file(strop-config-version.cmake COMPATIBILITY AnyNewerVersion)
+install(FILES ${CMAKE_BINARY_DIR}/strop-config.cmake ${CMAKE_BINARY_DIR}/strop-config-version.cmake
+  DESTINATION ${root}lib/cmake/strop)

@@ -1,0 +1,192 @@
+"""Reads each kind of checkpoint as one kind of tree, whose tensors are still in their files."""
+
+import contextlib
+import errno
+import json
+import os
+import pickle
+import zipfile
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from strop import _values
+from strop._native import native
+from strop._paths import joined
+from strop._progress import progress
+from strop._save import STATE_KEY, PathLike
+
+_IN_FOLDERS = (
+    "*.safetensors.index.json",
+    "model.safetensors",
+    "*.bin.index.json",
+    "*.safetensors",
+    "pytorch_model.bin",
+)
+
+
+class LoadError(RuntimeError, ValueError):
+    """A file was refused. Nothing has been changed."""
+
+
+@dataclass(slots=True)
+class Stored:
+    file: native.Checkpoint
+    name: str  # Tied tensors have the same.
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    nbytes: int
+    is_array: bool = False
+
+    def read(self) -> Any:
+        tensor = torch.empty(self.shape, dtype=self.dtype, device="cpu")
+        self.file.read_into([(self.name, tensor)], int)
+        return tensor.numpy() if self.is_array else tensor
+
+
+class ModuleState(dict[str, Any]):
+    """A state dict whose keys are known to be a plain model's."""
+
+    # What torch tells a module, by its path, about the code that saved it.
+    version: Callable[[str], dict[str, Any]]
+
+
+@contextlib.contextmanager
+def refusing(path: PathLike) -> Iterator[None]:
+    """Reports the errors of the C++ reader, and puts the file's name on those that lack it."""
+    try:
+        yield
+    except (native.Failure, LoadError) as error:
+        named = str(error).startswith(os.fspath(path).removesuffix(os.sep))
+        raise LoadError(str(error) if named else f"{os.fspath(path)}: {error}") from None
+
+
+def stored_in(file: native.Checkpoint) -> dict[str, Stored]:
+    return {
+        name: Stored(file, owner, getattr(torch, dtype), shape, size)
+        for name, owner, dtype, shape, size in file.entries()
+    }
+
+
+def tree_of(file: native.Checkpoint) -> Any:
+    stored = stored_in(file)
+    text = file.metadata().get(STATE_KEY)
+    if text is None or not file.has_checksums():
+        return stored
+
+    def special(tag: str, contents: Any) -> Any:
+        if tag in ("tensor", "array"):
+            stored[contents].is_array = tag == "array"
+            return stored[contents]
+        if tag != "module":
+            raise KeyError(tag)
+        values, path = contents["values"], contents["path"]
+        state = ModuleState(
+            (
+                key,
+                _values.decode(values[key], special)
+                if key in values
+                else stored[joined(path, key)],
+            )
+            for key in contents["keys"]
+        )
+        versions = {key: _values.decode(x, special) for key, x in contents["versions"].items()}
+        state.version = lambda module: versions.get(module, {"version": 1})
+        return state
+
+    try:
+        return _values.decode(json.loads(text), special)
+    except (ValueError, KeyError, TypeError, AttributeError, RuntimeError) as error:
+        raise LoadError(f"its description of the state is not valid: {error!r}") from None
+
+
+def _read_pickled(path: Path) -> Any:
+    try:
+        return torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except pickle.UnpicklingError as error:
+        cause = next((line for line in str(error).splitlines() if "GLOBAL" in line), str(error))
+        raise LoadError(
+            f"torch cannot read it as weights alone, and any other way could run code: {cause.strip()}"
+        ) from None
+    except Exception as error:
+        raise LoadError(f"torch cannot read it, so it is truncated or damaged: {error}") from None
+
+
+def _read_shards(index: Path) -> dict[str, Any]:
+    try:
+        places = dict(json.loads(index.read_bytes())["weight_map"])
+        shards = {name: index.with_name(name) for name in places.values()}
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise LoadError(f"{index.name} is not an index of shards beside it: {error!r}") from None
+    contents = {name: _read_file(shard) for name, shard in shards.items()}
+    for key, name in places.items():
+        if not isinstance(contents[name], Mapping) or key not in contents[name]:
+            raise LoadError(f"{index.name} lists '{key}' in {name}, which does not have it")
+    return {key: contents[name][key] for key, name in places.items()}
+
+
+def _read_file(path: Path) -> Any:
+    if path.is_file():
+        with path.open("rb") as file:
+            start = file.read(9)
+        if start[8:] != b"{" and start.startswith((b"PK\3\4", b"\x80")):
+            return _read_pickled(path)
+    return tree_of(native.Checkpoint(path))
+
+
+def read_tree(given: PathLike) -> Any:
+    path = Path(given)
+    if path.is_dir():
+        found = next(filter(None, (sorted(path.glob(pattern)) for pattern in _IN_FOLDERS)), [])
+        if not found:
+            raise FileNotFoundError(
+                errno.ENOENT, "There is no checkpoint in this folder", str(path)
+            )
+        if len(found) > 1:
+            raise LoadError(
+                f"it has no index, or several; name one of {[each.name for each in found]}"
+            )
+        path = found[0]
+    return _read_shards(path) if path.name.endswith(".index.json") else _read_file(path)
+
+
+def with_stored(tree: Any, replace: Callable[[Stored], Any]) -> Any:
+    """A copy of the tree, with something else for each stored tensor."""
+    if isinstance(tree, Stored):
+        return replace(tree)
+    if isinstance(tree, Tensor):  # It is mapped from its file.
+        return tree if replace is not Stored.read else tree.detach().clone()
+    if isinstance(tree, dict) and not isinstance(tree, Counter):
+        return {key: with_stored(item, replace) for key, item in tree.items()}
+    if type(tree) in (list, tuple):
+        return type(tree)(with_stored(item, replace) for item in tree)
+    return tree
+
+
+def verify(tensors: Iterable[Stored]) -> None:
+    by_file: defaultdict[native.Checkpoint, dict[str, int]] = defaultdict(dict)
+    for each in tensors:
+        by_file[each.file][each.name] = each.nbytes
+    for file, sizes in by_file.items():
+        with progress("Checking", sum(sizes.values()) * file.has_checksums()) as report:
+            file.verify(list(sizes), report)
+
+
+def copy_all(pairs: Iterable[tuple[Stored | Tensor, Tensor]]) -> None:
+    """Ctrl-C takes effect when a whole file has been copied."""
+    by_file: defaultdict[native.Checkpoint, list[tuple[str, Tensor]]] = defaultdict(list)
+    total = 0
+    for source, target in pairs:
+        if isinstance(source, Tensor):
+            target.copy_(source)
+        else:
+            by_file[source.file].append((source.name, target))
+            total += source.nbytes
+    with progress("Loading", total) as report:
+        for file, targets in by_file.items():
+            file.read_into(targets, report)

@@ -1,0 +1,242 @@
+"""`strop.load`: everything that can fail comes first, and can be undone. Copying comes last."""
+
+import copy
+import os
+import warnings
+from collections.abc import Callable, Mapping, MutableMapping
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from strop import _files, _matching, _placing, _private, _state
+from strop._files import LoadError, ModuleState, Stored, with_stored
+from strop._load_module import ModuleLoad
+from strop._paths import joined
+from strop._save import PathLike
+from strop._wrappers import plain_trees
+
+_MOST_NAMES = 20
+
+
+class LoadResult(NamedTuple):
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+
+def _listed(names: list[str]) -> str:
+    rest = len(names) - _MOST_NAMES
+    return ", ".join(names[:_MOST_NAMES]) + (f" and {rest} more" if rest > 0 else "")
+
+
+def _numbered(optimizer: torch.optim.Optimizer, saved: Any, known: dict[int, str]) -> Any:
+    """The state in torch's form. Parameters are matched by name if both sides have names."""
+    groups, numbers = [], {}
+    if len(saved["param_groups"]) != len(optimizer.param_groups):
+        raise ValueError(
+            f"it has {len(saved['param_groups'])} parameter groups, expected {len(optimizer.param_groups)}"
+        )
+    for group, stored in zip(optimizer.param_groups, saved["param_groups"], strict=True):
+        keys, names = stored["params"], [known.get(id(p)) for p in group["params"]]
+        if None not in names and all(isinstance(key, str) for key in keys):
+            if strangers := sorted(set(keys) ^ set(names)):
+                raise ValueError(
+                    f"these are in a parameter group on one side only: {_listed(strangers)}"
+                )
+            keys = names
+        if len(keys) != len(names):
+            raise ValueError(f"a group has {len(keys)} parameters, expected {len(names)}")
+        for key, parameter in zip(keys, group["params"], strict=True):
+            numbers[key] = len(numbers)
+            for name, value in saved["state"].get(key, {}).items():
+                is_alike = isinstance(value, Tensor) and value.dim() == parameter.dim()
+                if is_alike and any(
+                    a not in (1, b) for a, b in zip(value.shape, parameter.shape, strict=True)
+                ):
+                    raise ValueError(
+                        f"{name} of '{key}' has the shape {list(value.shape)}, expected {list(parameter.shape)}"
+                    )
+        groups.append({**stored, "params": [numbers[key] for key in keys]})
+    state = {numbers.get(key, key): each for key, each in saved["state"].items()}
+    return {**saved, "state": state, "param_groups": groups}
+
+
+class _Load:
+    def __init__(self, roots: dict[str, nn.Module], undo: ExitStack) -> None:
+        self.result = LoadResult([], [])
+        self._roots, self._undo = roots, undo
+        self._slots = {path: list(_placing.slots_of(root, path)) for path, root in roots.items()}
+        self._states: dict[str, ModuleState] = {}
+        self._holders: list[tuple[str, Any, Any]] = []  # Optimizers and the like.
+        self._values: list[tuple[Any, Any, Any]] = []
+        self._loads: dict[str, ModuleLoad] = {}
+        self._errors: list[str] = []
+
+    def pair(self, target: Any, saved: Any, path: str = "") -> None:
+        """Finds what the file has for each part of the state."""
+        members = _state.members(target)
+        if isinstance(target, nn.Module):
+            names = [
+                slot.path.removeprefix(f"{path}." if path else "") for slot in self._slots[path]
+            ]
+            names += _private.extra_state_keys(self._roots[path])
+            self._states[path] = _matching.state_for(saved, names)
+        elif _state.has_state(target):
+            self._holders.append((path, target, saved))
+        else:
+            members = members or dict(target)
+            saved = _entries(members, saved)
+            for key, member in members.items():
+                if key not in saved:
+                    self.result.missing_keys.append(joined(path, str(key)))
+                elif _state.has_state(member) or _state.members(member):
+                    self.pair(member, saved[key], joined(path, str(key)))
+                elif isinstance(target, MutableMapping | list):
+                    self._values.append((target, key, saved[key]))
+                else:
+                    self._errors.append(
+                        f"'{joined(path, str(key))}' is in a {type(target).__name__}, which cannot be changed"
+                    )
+
+    def prepare(self, device_map: Any) -> None:
+        slots = [slot for path in self._states for slot in self._slots[path]]
+        modules = [
+            name
+            for path, root in self._roots.items()
+            for name, _ in root.named_modules(prefix=path, remove_duplicate=False)
+        ]
+        _placing.choose_devices(slots, modules, device_map)
+        unread = {slot.path for slot in slots if slot.device.type == "meta"}
+        sources = {
+            joined(path, key): x for path, state in self._states.items() for key, x in state.items()
+        }
+        needed: list[Stored] = []
+        others = [saved for _, _, saved in (*self._holders, *self._values)]
+        with_stored([others, [x for key, x in sources.items() if key not in unread]], needed.append)
+        _files.verify(needed)
+
+        known = _state.parameter_names(self._roots)
+        blank = _placing.place(slots, sources.get, self._undo)
+        filled = set()
+        for path, state in self._states.items():
+            skipped = {key for key in state if joined(path, key) in unread}
+            load = self._loads[path] = ModuleLoad(
+                self._roots[path], path, state, skipped, self._undo
+            )
+            self.result.missing_keys.extend(joined(path, key) for key in load.missing)
+            self.result.unexpected_keys.extend(joined(path, key) for key in load.unexpected)
+            self._errors += load.errors
+            filled |= {joined(path, key) for key in load.filled}
+        self._blank = [(names, way_back) for names, way_back in blank if filled.isdisjoint(names)]
+        for path, holder, saved in self._holders:
+            try:
+                self._give(holder, with_stored(saved, Stored.read), known)
+            except Exception as error:
+                self._errors.append(
+                    f"'{path}' does not suit its {type(holder).__name__}: {error!r}"
+                )
+        self._values = [
+            (target, key, with_stored(x, Stored.read)) for target, key, x in self._values
+        ]
+
+    def _give(self, holder: Any, saved: Any, known: dict[int, str]) -> None:
+        restore: Callable[[Any], Any]
+        if isinstance(holder, torch.Generator):
+            restore, backup = holder.set_state, holder.get_state()
+        elif isinstance(holder, torch.optim.Optimizer):  # It replaces its state, and changes none.
+            restore, backup = holder.load_state_dict, holder.state_dict()
+            saved = _numbered(holder, saved, known)
+        else:
+            restore, backup = holder.load_state_dict, copy.deepcopy(holder.state_dict())
+        self._undo.callback(restore, backup)
+        restore(saved)
+
+    def check(self, strict: bool) -> None:
+        problems = [
+            f"{kind} keys: {_listed(keys)}"
+            for kind, keys in zip(("missing", "unexpected"), self.result, strict=True)
+            if keys and strict
+        ]
+        if self._errors:
+            problems.append(_listed(self._errors))
+        if problems:
+            raise LoadError("it does not fit: " + "; ".join(problems))
+
+    def commit(self) -> None:
+        for _, way_back in self._blank:
+            way_back.close()
+        self._undo.pop_all()
+        copies = {key: pair for load in self._loads.values() for key, pair in load.copies.items()}
+        _files.copy_all(copies.values())
+        for target, key, value in self._values:
+            old = target[key]
+            if (
+                isinstance(old, Tensor)
+                and isinstance(value, Tensor)
+                and not old.is_meta
+                and (old.shape, old.dtype) == (value.shape, value.dtype)
+            ):
+                old.copy_(value)
+            else:
+                target[key] = value
+        for load in self._loads.values():
+            load.finish()
+        if left := [names[0] for names, _ in self._blank]:
+            warnings.warn(
+                f"these are not in the file, and stay on meta: {_listed(left)}", stacklevel=3
+            )
+
+
+def _entries(members: dict[Any, Any], saved: Any) -> Mapping[Any, Any]:
+    """What a file has for the members of a container, by their keys."""
+    if isinstance(saved, list | tuple):
+        return dict(enumerate(saved))
+    if not isinstance(saved, Mapping):
+        return {}
+    modules = [key for key, x in members.items() if isinstance(x, nn.Module)]
+    found = {} if isinstance(saved, ModuleState) and modules else dict(saved)
+    flat = saved["state_dict"] if _matching.is_lightning(saved) else saved
+    for key in modules:
+        if key not in found and not (isinstance(saved, ModuleState) and len(modules) == 1):
+            part = _matching.below(flat, str(key))
+            if part and (len(modules) > 1 or len(part) == len(flat) or flat is saved):
+                found[key] = part
+    if len(modules) == 1:
+        found.setdefault(modules[0], saved)
+    if _matching.is_lightning(saved):
+        for name, kind in (
+            ("optimizer_states", torch.optim.Optimizer),
+            ("lr_schedulers", torch.optim.lr_scheduler.LRScheduler),
+        ):
+            keys = [key for key, x in members.items() if isinstance(x, kind)]
+            found |= dict(zip(keys, saved.get(name, []), strict=False))
+    return found
+
+
+def load(
+    state: Any,
+    path: PathLike,
+    device_map: Mapping[str, _placing.Device] | _placing.Device | None = None,
+    strict: bool = True,
+) -> LoadResult:
+    """Loads a file into `state`, in place. If it raises `LoadError`, nothing has changed.
+
+    `state` is what `save` takes; a dict's plain values are replaced. `path` is a safetensors file,
+    a Hugging Face folder, or a file from `torch.save`. `device_map` sends the parts at dotted paths
+    to devices. Without `strict`, keys that are missing or unexpected are returned, not refused.
+    """
+    _state.check_state(state, "load")
+    modules = dict(_state.modules_in(state))
+    with (
+        _files.refusing(os.fspath(path)),
+        plain_trees(modules.values()) as roots,
+        torch.no_grad(),
+        ExitStack() as undo,
+    ):
+        loading = _Load(dict(zip(modules, roots, strict=True)), undo)
+        loading.pair(state, _files.read_tree(path))
+        loading.prepare(device_map)
+        loading.check(strict)
+        loading.commit()
+    return loading.result

@@ -1,0 +1,162 @@
+"""`strop.open`: an exported file as a module."""
+
+import json
+import os
+from collections.abc import Collection, Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from strop import _files, _private, _structure
+from strop._files import LoadError, ModuleState, Stored
+from strop._native import native
+from strop._save import PathLike
+
+PROGRAM_KEY = "strop.program"
+LAYOUT_KEY = "strop.layout"
+
+Root = TypeVar("Root", bound=nn.Module)
+
+
+class Part(nn.Module):
+    """Holds the state of one of the original's modules. Only the whole model can be called."""
+
+    def __getitem__(self, key: int | str) -> nn.Module:
+        return list(self.children())[key] if isinstance(key, int) else self.get_submodule(key)
+
+
+class PartWithExtraState(Part):
+    def get_extra_state(self) -> Any:
+        return self._strop_extra
+
+    def set_extra_state(self, state: Any) -> None:
+        self._strop_extra = state
+
+
+def tree_for(root: Root, state: Mapping[str, Any], parameters: Collection[str]) -> Root:
+    """Gives `root` the children, parameters and buffers that make this its state dict."""
+    made: dict[int, nn.Parameter] = {}
+    for key, value in state.items():
+        *parents, name = key.split(".")
+        owner: nn.Module = root
+        for parent in parents:
+            children = _private.children_of(owner)
+            owner = children.get(parent) or children.setdefault(parent, Part())  # type: ignore[assignment]
+        if name == _private.EXTRA_STATE and isinstance(owner, Part):
+            owner.__class__ = (
+                OpenedWithExtraState if isinstance(owner, Opened) else PartWithExtraState
+            )
+            owner.set_extra_state(value)
+            continue
+        if key in parameters:
+            value = made.setdefault(id(value), nn.Parameter(value, requires_grad=False))
+        _private.adopt_state(owner, name, value)
+    return root
+
+
+class Opened(Part):
+    """Runs exported programs on its own parameters, as they are at each call."""
+
+    def __init__(
+        self,
+        text: str,
+        constants: dict[str, Tensor],
+        state: Mapping[str, Any],
+        parameters: Collection[str],
+    ) -> None:
+        super().__init__()
+        self._strop_source = text, constants
+        tree_for(self, state, parameters).eval()
+        self._attach()
+
+    def _attach(self) -> None:
+        text, constants = self._strop_source
+        package = native.Package(text, constants)
+        structure = json.loads(package.structure)
+        slots: list[tuple[Mapping[str, Any], str]] = []
+        for key in package.weights:
+            if key in constants:
+                slots.append((constants, key))
+            else:
+                *parents, name = key.split(".")
+                owner: Any = self
+                for parent in parents:
+                    owner = _private.children_of(owner)[parent]
+                slots.append((_private.table_with(owner, name), name))
+        self._strop = package, native.Ledger(), slots, structure["inputs"], structure["outputs"]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: x for key, x in super().__getstate__().items() if key != "_strop"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._attach()
+
+    @torch.compiler.disable(reason="an opened file runs on the engine already")
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        package, ledger, slots, inputs, outputs = self._strop
+        given = dict(zip(inputs["positional"], args, strict=False), **kwargs)
+        if len(given) != len(args) + len(kwargs):
+            raise TypeError(f"too many arguments, or one twice; the model takes {inputs['keys']}")
+        leaves: list[Tensor] = []
+        for name, node in zip(inputs["keys"], inputs["items"], strict=True):
+            if name in given:
+                _structure.flatten(node, given.pop(name), name, leaves)
+            elif next(_structure.names(node), None) is not None:
+                raise TypeError(f"'{name}' is missing; the model takes {inputs['keys']}")
+        if any(x is not None for x in given.values()):
+            raise TypeError(
+                f"the model was exported without {list(given)}; it takes {inputs['keys']}"
+            )
+        try:
+            results = package.run(ledger, leaves, [table[name] for table, name in slots])
+        except native.Failure as error:
+            raise RuntimeError(
+                str(error).replace("the call needs gradients", "an exported model has no gradients")
+            ) from None
+        return _structure.build(outputs, results)
+
+
+class OpenedWithExtraState(Opened, PartWithExtraState):
+    pass
+
+
+def exported_by(model: Opened) -> tuple[str, dict[str, Tensor]]:
+    return model._strop_source
+
+
+def ledger_of(model: Opened) -> native.Ledger:
+    return model._strop[1]
+
+
+def open(path: PathLike) -> nn.Module:
+    """The model in a file from `export`, with the original's state dict, inputs and results."""
+    with _files.refusing(path), torch.inference_mode(False):
+        file = native.Checkpoint(os.fspath(path))
+        metadata, tree, stored = file.metadata(), _files.tree_of(file), _files.stored_in(file)
+        if PROGRAM_KEY not in metadata or not isinstance(tree, ModuleState):
+            raise LoadError(
+                "it holds no program; strop.export writes one, and strop.load reads checkpoints"
+            )
+        _files.verify(stored.values())
+        entries = {each.name: each for each in stored.values()}
+        tensors = {
+            name: torch.empty(x.shape, dtype=x.dtype, device="cpu") for name, x in entries.items()
+        }
+        _files.copy_all((entries[name], tensor) for name, tensor in tensors.items())
+
+        def tensor_of(each: Stored) -> Any:
+            return each.read() if each.is_array else tensors[each.name]
+
+        state = _files.with_stored(tree, tensor_of)
+        constants = {
+            key: tensor_of(x)
+            for key, x in stored.items()
+            if key.startswith("strop.") and key not in state
+        }
+        try:
+            parameters = set(json.loads(metadata[LAYOUT_KEY])["parameters"])
+            return Opened(metadata[PROGRAM_KEY], constants, state, parameters)
+        except (KeyError, TypeError, AttributeError, RecursionError, json.JSONDecodeError) as error:
+            raise LoadError(f"its program is not valid: {error!r}") from None

@@ -1,0 +1,58 @@
+"""What a user's state is made of: modules, optimizers, other things with state, and values."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from strop._paths import joined
+
+
+def has_state(value: Any) -> bool:
+    if isinstance(value, type):
+        return False
+    return isinstance(value, torch.Generator) or (
+        callable(getattr(value, "state_dict", None))
+        and callable(getattr(value, "load_state_dict", None))
+    )
+
+
+def members(value: Any) -> dict[Any, Any] | None:
+    """The parts of a container that has modules or the like inside; None for anything else."""
+    if has_state(value) or isinstance(value, torch.Tensor | type):
+        return None
+    if isinstance(value, Mapping | list | tuple):
+        items = dict(value.items() if isinstance(value, Mapping) else enumerate(value))
+        return items if any(has_state(x) or members(x) for x in items.values()) else None
+    attributes = getattr(value, "__dict__", {})  # A pipeline.
+    return {name: x for name, x in attributes.items() if isinstance(x, nn.Module)} or None
+
+
+def check_state(state: Any, function: str) -> None:
+    if not (has_state(state) or isinstance(state, Mapping) or members(state)):
+        hint = (
+            "; the state comes first, then the path"
+            if isinstance(state, str) or hasattr(state, "__fspath__")
+            else ""
+        )
+        raise TypeError(
+            f"strop.{function} takes a module, a dict of modules, optimizers and values, or an "
+            f"object whose attributes are modules, not a {type(state).__name__}{hint}"
+        )
+
+
+def modules_in(state: Any, path: str = "") -> Iterator[tuple[str, nn.Module]]:
+    if isinstance(state, nn.Module):
+        yield path, state
+    for key, member in (members(state) or {}).items():
+        yield from modules_in(member, joined(path, str(key)))
+
+
+def parameter_names(roots: Mapping[str, nn.Module]) -> dict[int, str]:
+    """By the identity of each parameter of these plain modules. The first name wins."""
+    names: dict[int, str] = {}
+    for path, root in roots.items():
+        for name, parameter in root.named_parameters(prefix=path):
+            names.setdefault(id(parameter), name)
+    return names

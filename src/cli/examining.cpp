@@ -1,0 +1,149 @@
+// The commands that only read a file.
+#include <algorithm>
+#include <iomanip>
+#include <unordered_map>
+
+#include "base/dotted_path.h"
+#include "cli/commands.h"
+#include "engine/own_pool.h"
+#include "engine/package.h"
+#include "graph/print.h"
+#include "runtime/program.h"
+
+namespace strop::cli {
+namespace {
+
+std::string size_text(int64_t bytes) {
+  const int scale = bytes >= 1 << 30 ? 3 : bytes >= 1 << 20 ? 2 : bytes >= 1 << 10 ? 1 : 0;
+  return str(std::fixed, std::setprecision(scale > 0 ? 1 : 0),
+             static_cast<double>(bytes) / (1 << (10 * scale)), ' ',
+             std::array{"B", "KiB", "MiB", "GiB"}[scale]);
+}
+
+/// Names by their segments, in the file's order, with the bytes below each.
+class Tree {
+ public:
+  explicit Tree(int depth) : depth_(depth > 0 ? std::min(depth, kDeepest) : kDeepest) {}
+
+  void add(std::string_view name, int64_t bytes, const std::string& note) {
+    size_t node = 0;
+    for (size_t begin = 0, level = 0; begin <= name.size() && static_cast<int>(level) < depth_;
+         ++level) {
+      const size_t end = std::min(name.find('.', begin), name.size());
+      const auto [found, is_new] = numbers_.try_emplace(name.substr(0, end), nodes_.size());
+      if (is_new) {
+        nodes_[node].children.push_back(nodes_.size());
+        nodes_.push_back({std::string(2 * level, ' ').append(name.substr(begin, end - begin))});
+      }
+      node = found->second;
+      nodes_[node].bytes += bytes;
+      if (end == name.size()) nodes_[node].note = note;
+      begin = end + 1;
+    }
+  }
+
+  void print(std::string& out, size_t parent = 0) const {
+    for (const size_t child : nodes_[parent].children) {
+      const Node& node = nodes_[child];
+      out += str(std::left, std::setw(44), node.label, std::right, std::setw(10),
+                 size_text(node.bytes), node.note.empty() ? "" : "  ", node.note, '\n');
+      print(out, child);
+    }
+  }
+
+ private:
+  static constexpr int kDeepest = 64;
+  struct Node {
+    std::string label;
+    int64_t bytes = 0;
+    std::string note;
+    std::vector<size_t> children;
+  };
+  int depth_;
+  std::vector<Node> nodes_{1};
+  std::unordered_map<std::string_view, size_t> numbers_;
+};
+
+bool has_program(const store::Reader& file) {
+  return file.header().metadata.contains(engine::Package::kKey);
+}
+
+void add_program(const store::Reader& file, bool with_nodes, Answer& answer) {
+  const auto package = engine::Package::read(file);
+  Json& json = answer.json["program"];
+  json = {{"inputs", Json::object()},
+          {"outputs", package.interface.outputs},
+          {"torch_ops", package.torch_ops()}};
+  const engine::Variant general(package.programs.back().graph, package.programs.back().sources);
+  answer.text += "\nInputs:\n";
+  for (size_t i = 0; i < general.inputs().size(); ++i) {
+    const Value& value = *general.inputs()[i]->value;
+    json["inputs"][package.interface.inputs[i]] = str(value.dtype(), value.sizes());
+    answer.text += str("  ", package.interface.inputs[i], ": ", value.dtype(), value.sizes(), '\n');
+  }
+  answer.text += str("Outputs: ", package.interface.outputs,
+                     "\nOps that need libtorch:", json["torch_ops"].empty() ? " none\n" : "\n");
+  for (const auto& [op, count] : package.torch_ops())
+    answer.text += str("  ", op, " x", count, '\n');
+  for (const auto& part : package.programs) {
+    std::map<std::string, int> ops;
+    for (const Node& node : part.graph.nodes()) ++ops[node.op];
+    json["programs"].push_back({{"ops", ops}});
+    answer.text += str("Program ", json["programs"].size(), " of ", package.programs.size(), ":");
+    for (const auto& [op, count] : ops) answer.text += str(' ', op, " x", count);
+    answer.text += '\n';
+    if (!with_nodes) continue;
+    json["programs"].back()["text"] = describe(part.graph);
+    answer.text += describe(part.graph);
+  }
+}
+
+}  // namespace
+
+Answer inspect(const Request& request) {
+  const store::Reader file(request.file);
+  const store::Header& header = file.header();
+  Tree tree(request.depth);
+  Json tensors = Json::array();
+  int64_t bytes = 0;
+  for (const store::Entry& entry : header.entries) {
+    const std::string_view dtype = entry.type->name.empty() ? entry.type->code : entry.type->name;
+    tree.add(entry.name, entry.bytes, str(dtype, entry.sizes));
+    tensors.push_back(
+        {{"name", entry.name}, {"dtype", dtype}, {"sizes", entry.sizes}, {"bytes", entry.bytes}});
+    bytes += entry.bytes;
+  }
+  for (const auto& [alias, owner] : header.ties) tree.add(alias, 0, "tied to " + owner);
+  Answer answer{
+      {{"format_version", header.checksums ? Json(store::kFormatVersion) : Json()},
+       {"bytes", bytes},
+       {"tensors", std::move(tensors)},
+       {"ties", nlohmann::json(header.ties)},
+       {"program", nullptr}},
+      str(header.checksums ? str("Strop format ", store::kFormatVersion) : "Plain safetensors",
+          ": ", header.entries.size(), " tensors, ", size_text(bytes), "\n\n")};
+  tree.print(answer.text);
+  if (has_program(file)) add_program(file, request.program, answer);
+  return answer;
+}
+
+Answer verify(const Request& request) {
+  const store::Reader file(request.file);
+  engine::OwnPool pool(request.threads);
+  file.verify(file.everything(), pool, [](int64_t) {});
+  if (has_program(file)) {
+    for (auto& part : engine::Package::read(file).programs)
+      Program(std::move(part.graph), [](const Node&) { return nullptr; });
+  }
+  const bool has_checksums = file.header().checksums.has_value();
+  return {{{"ok", true},
+           {"tensors", file.header().entries.size()},
+           {"checksums", has_checksums},
+           {"program", has_program(file)}},
+          str("OK: ", file.header().entries.size(),
+              has_checksums ? " tensors match their checksums"
+                            : " tensors are all there, but the file has no checksums",
+              has_program(file) ? ", and the program is valid\n" : "\n")};
+}
+
+}  // namespace strop::cli

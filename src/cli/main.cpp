@@ -1,0 +1,114 @@
+#include <CLI/CLI.hpp>
+#include <iostream>
+
+#include "cli/commands.h"
+
+namespace strop::cli {
+namespace {
+
+/// Names come from files, and must not be able to steer a terminal.
+std::string printable(const std::string& text) {
+  std::string safe;
+  for (size_t i = 0; i < text.size(); ++i) {
+    const auto byte = static_cast<uint8_t>(text[i]);
+    const bool is_wide_control =
+        byte == 0xc2 && i + 1 < text.size() && static_cast<uint8_t>(text[i + 1]) < 0xa0;
+    i += static_cast<size_t>(is_wide_control);
+    safe += (byte < 0x20 && byte != '\n') || byte == 0x7f || is_wide_control ? '?' : text[i];
+  }
+  return safe;
+}
+
+void print(const Json& json) {
+  std::cout << json.dump(2, ' ', true, Json::error_handler_t::replace) << '\n';
+}
+
+int answer(Answer (*command)(const Request&), const Request& request, bool as_json) {
+  const auto refuse = [&](ExitCode code, const std::string& message) {
+    std::cerr << "strop: " << printable(message) << '\n';
+    if (as_json) print({{"error", message}, {"exit_code", code}});
+    return code;
+  };
+  try {
+    const Answer answer = command(request);
+    as_json ? print(answer.json) : void(std::cout << printable(answer.text));
+    return kSuccess;
+  } catch (const engine::Error& error) {
+    using Kind = engine::Error::Kind;
+    return refuse(error.kind() == Kind::input  ? kBadInput
+                  : error.kind() == Kind::file ? kBadFile
+                                               : kNoTorch,
+                  error.what());
+  } catch (const std::exception& error) {
+    return refuse(command == run ? kCannotWrite : kBadFile, error.what());
+  }
+}
+
+int parse_and_answer(int argc, char** argv) {
+  CLI::App app("Runs and examines the files of strop.export and strop.save.", "strop");
+  app.footer(
+      "Exit codes: 0 success; 1 the inputs do not suit the model; 2 a mistake in the command "
+      "line;\n"
+      "3 the file is unreadable, damaged or not valid; 4 it needs libtorch, which was not found;\n"
+      "5 the output could not be written.");
+  app.set_version_flag("--version", STROP_VERSION);
+  app.require_subcommand(1);
+  Request request;
+  bool as_json = false;
+  Answer (*chosen)(const Request&) = nullptr;
+  const auto add = [&](const char* name, auto* command, const char* purpose) {
+    CLI::App* sub = app.add_subcommand(name, purpose)->fallthrough()->callback([&chosen, command] {
+      chosen = command;
+    });
+    sub->add_option("FILE", request.file, "A safetensors file")->required();
+    return sub;
+  };
+  const auto add_common = [&](CLI::App* to) {
+    to->add_flag("--json", as_json, "Answer in JSON");
+    to->add_option("--threads", request.threads,
+                   "The most threads to use; by default, one for each processor")
+        ->check(CLI::Range(1, 256));
+  };
+
+  CLI::App* running = add("run", run, "Run an exported model once");
+  running
+      ->add_option("-i,--input", request.input,
+                   "A safetensors file with a tensor for each of forward's parameters")
+      ->required();
+  running
+      ->add_option("-o,--output", request.output,
+                   "Where to write the results; a lone one is named 'output'")
+      ->required();
+  CLI::App* timing = add("bench", bench, "Measure an exported model's latency and throughput");
+  timing->add_option("-i,--input", request.input,
+                     "The inputs; by default, zeros of the sizes that it was exported with");
+  timing->add_option("--seconds", request.seconds, "How long to measure")
+      ->check(CLI::Range(0.0, 3600.0))
+      ->capture_default_str();
+  timing->add_option("--callers", request.callers, "Threads that call at once")
+      ->check(CLI::Range(1, 256))
+      ->capture_default_str();
+  for (CLI::App* sub : {running, timing})
+    sub->add_flag("!--no-verify", request.verify, "Do not check the weights' checksums");
+  CLI::App* showing =
+      add("inspect", inspect, "Show a file's tree of names, its sizes and its program");
+  showing->add_option("--depth", request.depth, "Levels of the tree to show; 0 for all")
+      ->check(CLI::NonNegativeNumber)
+      ->capture_default_str();
+  showing->add_flag("--program", request.program, "Also list every node of every program");
+  CLI::App* checking = add("verify", verify, "Check a file's structure, checksums and program");
+  for (CLI::App* each : {&app, running, timing, showing, checking}) add_common(each);
+
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? kSuccess : kUsage;
+  }
+  return answer(chosen, request, as_json);
+}
+
+}  // namespace
+}  // namespace strop::cli
+
+// NOLINTNEXTLINE(bugprone-exception-escape): only a mistake in the options above could.
+int main(int argc, char** argv) { return strop::cli::parse_and_answer(argc, argv); }

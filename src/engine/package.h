@@ -1,0 +1,72 @@
+#pragma once
+
+#include <map>
+#include <variant>
+
+#include "runtime/host.h"
+#include "store/reader.h"
+
+namespace strop::engine {
+
+/// What a program's input is: one of the caller's, by number, or a stored tensor, by name.
+using Source = std::variant<size_t, std::string>;
+
+struct Interface {
+  std::vector<std::string> inputs;
+  std::vector<std::string> outputs;
+  std::string structure;  ///< How Python nests them. Nothing in C++ reads it.
+};
+
+/// What an exported file holds besides its weights: programs, each for some sizes of the inputs.
+struct Package {
+  static constexpr const char* kKey = "strop.program";
+  static constexpr int kMaxDepth = 128;
+  static constexpr size_t kMaxPrograms = 64;
+  using Constants = std::map<std::string, std::shared_ptr<const Memory>>;
+
+  struct Part {
+    Graph graph;
+    std::vector<Source> sources;
+  };
+  Interface interface;
+  std::vector<Part> programs;
+
+  /// These throw on anything that is not a valid package of pure ops.
+  static Package parse(std::string_view text,
+                       FunctionRef<std::shared_ptr<const Memory>(const std::string&)> constant);
+  /// This also checks that the file has the weights, with the right types.
+  static Package read(const store::Reader& file);
+
+  /// Counts the foreign ops of the program that has most of each.
+  std::map<std::string, int> torch_ops() const;
+};
+
+/// A program as a caller meets it.
+class Variant {
+ public:
+  /// The graph must outlive it.
+  Variant(const Graph& graph, std::vector<Source> sources);
+
+  const Graph& graph() const { return *graph_; }
+  const std::vector<Source>& sources() const { return sources_; }
+  /// The caller's inputs, in the caller's order.
+  const std::vector<const Input*>& inputs() const { return inputs_; }
+  /// Whether it can take inputs of these types and sizes. If not, `why` is told.
+  bool accepts(std::span<const Actual> inputs, std::string* why = nullptr) const;
+
+ private:
+  const Graph* graph_;
+  std::vector<Source> sources_;
+  std::vector<const Input*> inputs_;
+  std::vector<const Node*> conditions_;
+};
+
+/// The number of the first that accepts the inputs. Otherwise it throws with the reason of the
+/// last, which is the most general.
+size_t choose(std::span<const Variant> variants, std::span<const Actual> inputs);
+
+/// The text that `Package::parse` reads. Constants too large for it are added to `constants`.
+std::string encode(const Interface& interface, std::span<const Variant> variants,
+                   Package::Constants& constants);
+
+}  // namespace strop::engine

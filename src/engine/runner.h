@@ -1,0 +1,33 @@
+#pragma once
+
+#include "engine/package.h"
+#include "strop/engine.h"
+
+namespace strop::engine {
+
+constexpr strop::DType inner_type(DType dtype) { return static_cast<strop::DType>(dtype); }
+constexpr DType outer_type(strop::DType dtype) { return static_cast<DType>(dtype); }
+
+/// A tensor with no dimensions.
+Tensor tensor_of(const Number& number);
+
+/// What is behind a `Model`, with libtorch or without.
+class Runner {
+ public:
+  virtual ~Runner() = default;
+  /// Inputs and results are in the order of `inputs` and `outputs`.
+  virtual std::vector<Tensor> run(std::span<const Tensor* const> inputs) const = 0;
+
+  static Model model_of(std::shared_ptr<const Runner> runner) { return Model(std::move(runner)); }
+
+  std::vector<InputInfo> inputs;
+  std::vector<std::string> outputs;
+
+ protected:
+  void describe(const Interface& interface, std::span<const Variant> variants);
+};
+
+/// Makes a model, and turns whatever goes wrong into the public error.
+Model opening(FunctionRef<std::shared_ptr<const Runner>()> make);
+
+}  // namespace strop::engine

@@ -1,0 +1,90 @@
+// The programs of exported files.
+#include <ATen/ops/empty.h>
+#include <pybind11/stl.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include <cstring>
+
+#include "python/bindings.h"
+#include "python/calling.h"
+#include "torch/opened.h"
+
+namespace strop {
+namespace {
+
+namespace py = pybind11;
+using Constants = std::map<std::string, at::Tensor>;
+
+engine::Package parse(std::string_view text, const Constants& constants) {
+  return engine::Package::parse(text, [&](const std::string& name) {
+    const auto found = constants.find(name);
+    require(found != constants.end() && found->second.is_cpu() && found->second.is_contiguous(),
+            "there is no tensor '", name, "'");
+    auto memory = std::make_shared<const Memory>(found->second.nbytes());
+    std::memcpy(memory->data(), found->second.const_data_ptr(), memory->size());
+    return memory;
+  });
+}
+
+using Part = std::pair<std::shared_ptr<Executable>, std::vector<engine::Source>>;
+
+std::pair<std::string, Constants> encode(const std::vector<std::string>& inputs,
+                                         const std::vector<std::string>& outputs,
+                                         const std::string& structure,
+                                         const std::vector<Part>& parts) {
+  std::vector<engine::Variant> variants;
+  variants.reserve(parts.size());
+  for (const auto& [executable, sources] : parts)
+    variants.emplace_back(executable->program().graph(), sources);
+  engine::Package::Constants large;
+  std::pair<std::string, Constants> encoded{
+      engine::encode({inputs, outputs, structure}, variants, large), {}};
+  for (const auto& [name, memory] : large) {
+    const at::Tensor& bytes = encoded.second[name] =
+        at::empty({memory->size()}, at::dtype(at::kByte));
+    std::memcpy(bytes.mutable_data_ptr(), memory->data(), memory->size());
+  }
+  return encoded;
+}
+
+py::list run(const Opened& opened, Ledger& ledger, std::vector<at::Tensor> inputs,
+             const py::list& weights) {
+  const size_t chosen = opened.choose(inputs);
+  py::list arguments;
+  for (const int64_t place : opened.places(chosen))
+    arguments.append(place < std::ssize(inputs) ? py::cast(inputs[place])
+                                                : weights[place - inputs.size()]);
+  return run_executable(opened.executables()[chosen], ledger, arguments);
+}
+
+}  // namespace
+
+void bind_package(py::module_& module) {
+  module.def("encode_package", &encode);
+  py::class_<Opened>(module, "Package")
+      .def(py::init([](std::string_view text, const Constants& constants) {
+        return Opened(parse(text, constants));
+      }))
+      .def_property_readonly("structure",
+                             [](const Opened& self) { return self.interface().structure; })
+      .def_property_readonly("weights", &Opened::weights)
+      .def("accepts",
+           [](const Opened& self, std::vector<at::Tensor> inputs) {
+             try {
+               self.choose(inputs);
+               return true;
+             } catch (const Error&) {
+               return false;
+             }
+           })
+      .def("executables",
+           [](const Opened& self) {
+             std::vector<std::shared_ptr<Executable>> all;
+             for (const auto& each : self.executables())
+               all.push_back(std::const_pointer_cast<Executable>(each));
+             return all;
+           })
+      .def("run", &run);
+}
+
+}  // namespace strop

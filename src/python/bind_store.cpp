@@ -1,0 +1,96 @@
+// Files, for `strop.save`, `strop.load`, `strop.export` and `strop.open`.
+#include <pybind11/stl.h>
+#include <pybind11/stl/filesystem.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include "python/bindings.h"
+#include "store/names.h"
+#include "torch/checkpoint.h"
+
+namespace strop {
+namespace {
+
+namespace py = pybind11;
+using Strings = std::vector<std::string>;
+
+/// Runs `body(progress)` without the GIL. Ctrl-C stops it, unless it `must_finish`.
+template <class Body>
+void transferring(const py::object& report, bool must_finish, const Body& body) {
+  std::exception_ptr postponed;
+  const auto progress = [&](int64_t bytes) {
+    const py::gil_scoped_acquire acquire;
+    try {
+      if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+      report(bytes);
+    } catch (const py::error_already_set&) {
+      if (!must_finish) throw;
+      postponed = std::current_exception();
+    }
+  };
+  {
+    const py::gil_scoped_release release;
+    body(progress);
+  }
+  if (postponed) std::rethrow_exception(postponed);
+}
+
+/// For each name: the entry that holds it, its dtype, its sizes and its bytes.
+py::list entries(const Checkpoint& file) {
+  py::list all;
+  const auto add = [&](const std::string& name) {
+    const store::Entry& entry = file.entry(name);
+    Checkpoint::dtype_of(entry);
+    all.append(py::make_tuple(name, entry.name, entry.type->name,
+                              py::tuple(py::cast(Checkpoint::sizes_of(entry))), entry.bytes));
+  };
+  for (const store::Entry& entry : file.reader().header().entries) add(entry.name);
+  for (const auto& tie : file.reader().header().ties) add(tie.first);
+  return all;
+}
+
+}  // namespace
+
+void bind_store(py::module_& module) {
+  // NOLINTNEXTLINE(performance-unnecessary-value-param)
+  py::register_local_exception_translator([](std::exception_ptr thrown) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const store::SystemError& error) {
+      errno = error.code;
+      PyErr_SetFromErrnoWithFilename(PyExc_OSError, error.path.c_str());
+    }
+  });
+
+  module.def("save_tensors", [](const store::Path& path, const NamedTensors& tensors,
+                                const std::map<std::string, std::string>& metadata,
+                                const py::object& report) {
+    transferring(report, false,
+                 [&](const auto& progress) { save_tensors(path, tensors, metadata, progress); });
+  });
+  py::class_<Checkpoint>(module, "Checkpoint")
+      .def(py::init<const store::Path&>())
+      .def("entries", &entries)
+      .def("metadata", [](const Checkpoint& self) { return self.reader().header().metadata; })
+      .def("has_checksums",
+           [](const Checkpoint& self) { return self.reader().header().checksums.has_value(); })
+      .def("view", &Checkpoint::view)
+      .def("verify",
+           [](const Checkpoint& self, const Strings& names, const py::object& report) {
+             transferring(report, false,
+                          [&](const auto& progress) { self.verify(names, progress); });
+           })
+      .def("read_into",
+           [](const Checkpoint& self, const NamedTensors& targets, const py::object& report) {
+             transferring(report, true,
+                          [&](const auto& progress) { self.read_into(targets, progress); });
+           });
+  module.def("cover_paths", [](const Strings& keys, const Strings& paths) {
+    return store::cover_paths(keys, paths);
+  });
+  module.def("match_keys",
+             [](const Strings& keys, const Strings& targets, const Strings& wrappers) {
+               return store::match_keys(keys, targets, wrappers);
+             });
+}
+
+}  // namespace strop

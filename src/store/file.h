@@ -1,0 +1,68 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <span>
+
+#include "base/error.h"
+
+namespace strop::store {
+
+using Path = std::filesystem::path;
+
+/// The operating system refused.
+class SystemError : public Error {
+ public:
+  SystemError(int code, const Path& path);
+  int code;  ///< errno
+  Path path;
+};
+
+/// An open file. Reads and writes are whole or they throw, and any thread may make them.
+class File {
+ public:
+  /// A regular file, for reading.
+  static File open(const Path& path);
+
+  File(File&& other) noexcept;
+  File& operator=(File&&) = delete;
+  ~File();
+
+  const Path& path() const { return path_; }
+  int64_t size() const;
+  void read(int64_t offset, std::span<std::byte> to) const;
+  void write(int64_t offset, std::span<const std::byte> from) const;
+  /// All of it, privately: a write to the memory does not reach the file.
+  std::shared_ptr<std::byte> map() const;
+
+ protected:
+  File(int descriptor, Path path) : descriptor_(descriptor), path_(std::move(path)) {}
+
+  int descriptor_;
+  Path path_;
+};
+
+/// A file that takes the place of `path` when it is committed, and until then leaves no trace. A
+/// link at `path` is followed, and the old file's permissions are kept.
+class AtomicFile : public File {
+ public:
+  explicit AtomicFile(const Path& path);
+  AtomicFile(AtomicFile&&) = delete;
+  ~AtomicFile();
+
+  /// Fails now if the disk has no room for this many bytes.
+  void reserve(int64_t bytes) const;
+  /// Starts sending a range to the disk, so that `commit` has less to wait for.
+  void start_sync(int64_t offset, int64_t bytes) const;
+  /// Once it returns, the new file survives a loss of power.
+  void commit();
+
+ private:
+  Path target_;
+  Path temporary_;
+  bool is_named_ = false;
+};
+
+}  // namespace strop::store

@@ -1,0 +1,188 @@
+#include "torch/checkpoint.h"
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
+#include <c10/core/InferenceMode.h>
+
+#include <cstring>
+#include <deque>
+#include <unordered_set>
+
+#include "store/writer.h"
+#include "torch/internals.h"
+#include "torch/torch_pool.h"
+
+namespace strop {
+namespace {
+
+/// Tensors that need converting pass through pieces of about this size.
+constexpr int64_t kPieceBytes = 4 << 20;
+
+/// Views that hold the tensor's elements in row-major order.
+void cut(const at::Tensor& tensor, std::deque<at::Tensor>& pieces) {
+  const auto bytes = static_cast<int64_t>(tensor.numel() * tensor.itemsize());
+  if (bytes <= kPieceBytes) return pieces.push_back(tensor);
+  const int64_t rows = tensor.size(0);
+  const int64_t step = kPieceBytes / (bytes / rows);
+  for (int64_t row = 0; row < rows; row += std::max<int64_t>(step, 1))
+    cut(step == 0 ? tensor.select(0, row) : tensor.narrow(0, row, std::min(step, rows - row)),
+        pieces);
+}
+
+bool lies_as_stored(const at::Tensor& tensor) {
+  return is_plain_cpu_tensor(tensor) && tensor.is_contiguous();
+}
+
+/// The bytes of a tensor, from the first to the last.
+class Stream {
+ public:
+  explicit Stream(const at::Tensor& tensor) {
+    if (lies_as_stored(tensor)) {
+      current_ = tensor;
+    } else {
+      cut(tensor.detach(), pieces_);
+    }
+  }
+
+  void read(std::span<std::byte> to) {
+    while (!to.empty()) {
+      if (!current_.defined() || used_ == current_.nbytes()) {
+        const at::Tensor& piece = pieces_.front();
+        current_ = at::empty(piece.sizes(), at::dtype(piece.scalar_type())).copy_(piece);
+        pieces_.pop_front();
+        used_ = 0;
+      }
+      const size_t count = std::min(to.size(), current_.nbytes() - used_);
+      std::memcpy(to.data(), static_cast<const std::byte*>(current_.const_data_ptr()) + used_,
+                  count);
+      used_ += count;
+      to = to.subspan(count);
+    }
+  }
+
+ private:
+  std::deque<at::Tensor> pieces_;
+  at::Tensor current_;
+  size_t used_ = 0;
+};
+
+store::Entry entry_for(const std::string& name, const at::Tensor& tensor) {
+  try {
+    require(!tensor.is_meta(), "it is on the meta device, and has no values");
+    require(tensor.layout() == c10::kStrided && !tensor.is_nested() && !tensor.is_quantized(),
+            "safetensors holds only dense tensors");
+    require(!tensor.unsafeGetTensorImpl()->is_python_dispatch(),
+            "it is of a tensor subclass that holds its own data");
+    store::Entry entry{
+        name, &store::ElementType::with_name(c10::getDtypeNames(tensor.scalar_type()).first),
+        tensor.sizes().vec()};
+    if (entry.type->bits == 4) {  // Torch counts pairs.
+      require(!entry.sizes.empty(), "a pair of 4-bit numbers needs a dimension");
+      entry.sizes.back() *= 2;
+    }
+    return entry;
+  } catch (const Error& error) {
+    fail("'", name, "' cannot be saved: ", error.what());
+  }
+}
+
+auto identity_of(const at::Tensor& t) {
+  return std::tuple(t.const_data_ptr(), t.device().type(), t.device().index(), t.scalar_type(),
+                    t.is_conj(), t.is_neg(), t.sizes().vec(), t.strides().vec());
+}
+
+}  // namespace
+
+void save_tensors(const store::Path& path, const NamedTensors& tensors,
+                  const std::map<std::string, std::string>& metadata, store::Progress progress) {
+  store::Header header{.metadata = metadata};
+  std::vector<const at::Tensor*> stored;
+  std::map<decltype(identity_of({})), const std::string*> owners;
+  for (const auto& [name, tensor] : tensors) {
+    store::Entry entry = entry_for(name, tensor);
+    const std::string* owner =
+        tensor.numel() == 0 ? &name : owners.try_emplace(identity_of(tensor), &name).first->second;
+    if (owner != &name) {
+      require(header.ties.emplace(name, *owner).second, "the name '", name, "' is used twice");
+      continue;
+    }
+    header.entries.push_back(std::move(entry));
+    stored.push_back(&tensor);
+  }
+  std::optional<Stream> stream;
+  const auto source = [&](size_t entry, int64_t offset, std::span<std::byte> to) {
+    (offset == 0 || !stream ? stream.emplace(*stored[entry]) : *stream).read(to);
+  };
+  store::write_file(path, std::move(header), source, progress);
+}
+
+const store::Entry& Checkpoint::entry(const std::string& name) const {
+  const store::Entry* found = reader_.find(name);
+  if (found == nullptr) fail(reader_.path().string(), ": it has no tensor '", name, "'");
+  return *found;
+}
+
+c10::ScalarType Checkpoint::dtype_of(const store::Entry& entry) {
+  const auto found = c10::getStringToDtypeMap().find(std::string(entry.type->name));
+  require(found != c10::getStringToDtypeMap().end(), "'", entry.name, "' is ", entry.type->code,
+          ", which torch does not have");
+  return found->second;
+}
+
+Dims Checkpoint::sizes_of(const store::Entry& entry) {
+  Dims sizes = entry.sizes;
+  if (entry.type->bits != 4) return sizes;
+  require(!sizes.empty() && sizes.back() % 2 == 0, "'", entry.name,
+          "' does not hold whole pairs of 4-bit numbers");
+  sizes.back() /= 2;
+  return sizes;
+}
+
+void Checkpoint::verify(const std::vector<std::string>& names, store::Progress progress) const {
+  std::unordered_set<const store::Entry*> seen;
+  std::vector<store::Reader::Transfer> entries;
+  for (const std::string& name : names) {
+    if (seen.insert(&entry(name)).second) entries.push_back({&entry(name)});
+  }
+  reader_.verify(entries, torch_pool(), progress);
+}
+
+void Checkpoint::read_into(const NamedTensors& targets, store::Progress progress) const {
+  std::vector<store::Reader::Transfer> direct;
+  for (const auto& [name, target] : targets) {
+    const store::Entry& source = entry(name);
+    require(target.sizes() == sizes_of(source), "'", name, "' does not fit its tensor");
+    const c10::InferenceMode mode(target.is_inference());
+    if (lies_as_stored(target) && target.scalar_type() == dtype_of(source)) {
+      direct.push_back({&source, static_cast<std::byte*>(target.mutable_data_ptr())});
+      note_write(target);
+      continue;
+    }
+    std::deque<at::Tensor> pieces;
+    cut(target.detach(), pieces);
+    int64_t offset = 0;
+    for (const at::Tensor& piece : pieces) {
+      const at::Tensor stored = at::empty(piece.sizes(), at::dtype(dtype_of(source)));
+      reader_.read_part(source, offset,
+                        {static_cast<std::byte*>(stored.mutable_data_ptr()), stored.nbytes()});
+      piece.copy_(stored);
+      offset += static_cast<int64_t>(stored.nbytes());
+    }
+    progress(offset);
+  }
+  reader_.read(direct, torch_pool(), progress);
+}
+
+at::Tensor Checkpoint::view(const std::string& name) {
+  const store::Entry& source = entry(name);
+  if (!mapped_) mapped_ = reader_.map();
+  std::byte* data = mapped_.get() + source.begin;
+  if (reinterpret_cast<uintptr_t>(data) % c10::elementSize(dtype_of(source)) == 0)
+    return at::from_blob(
+        data, sizes_of(source), [kept = mapped_](void*) {}, at::dtype(dtype_of(source)));
+  at::Tensor copy = at::empty(sizes_of(source), at::dtype(dtype_of(source)));
+  read_into({{name, copy}}, [](int64_t) {});
+  return copy;
+}
+
+}  // namespace strop

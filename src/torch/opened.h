@@ -1,0 +1,35 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "engine/package.h"
+#include "torch/executable.h"
+
+namespace strop {
+
+/// A package whose programs torch helps to run.
+class Opened {
+ public:
+  explicit Opened(engine::Package package);
+
+  const engine::Interface& interface() const { return interface_; }
+  const std::vector<std::shared_ptr<const Executable>>& executables() const { return executables_; }
+  const std::vector<engine::Variant>& variants() const { return variants_; }
+
+  /// The names of the stored tensors that the programs read.
+  const std::vector<std::string>& weights() const { return weights_; }
+  /// For each input of a program, its place among the caller's inputs followed by `weights`.
+  const Dims& places(size_t program) const { return places_[program]; }
+
+  /// The number of the program for these inputs, which it makes contiguous.
+  size_t choose(std::span<at::Tensor> inputs) const;
+
+ private:
+  engine::Interface interface_;
+  std::vector<std::shared_ptr<const Executable>> executables_;
+  std::vector<engine::Variant> variants_;
+  std::vector<std::string> weights_;
+  std::vector<Dims> places_;
+};
+
+}  // namespace strop

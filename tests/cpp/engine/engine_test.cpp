@@ -1,0 +1,101 @@
+#include "strop/engine.h"
+
+#include <cstring>
+#include <latch>
+
+#include "store/names.h"
+#include "store/reader.h"
+#include "support.h"
+
+namespace strop::testing {
+namespace {
+
+store::Path data(const std::string& name) {
+  return store::Path(STROP_TEST_DATA) / "format-1" / (name + ".safetensors");
+}
+
+engine::Tensors tensors_in(const std::string& name) {
+  const store::Reader file(data(name));
+  engine::Tensors tensors;
+  for (const store::Entry& entry : file.header().entries) {
+    const auto dtype =
+        static_cast<engine::DType>(dtype_named(entry.type->name).value_or(DType::u8));
+    engine::Tensor& tensor = tensors.try_emplace(entry.name, dtype, entry.sizes).first->second;
+    file.read_part(entry, 0,
+                   std::span(static_cast<std::byte*>(tensor.mutable_data()), entry.bytes));
+  }
+  return tensors;
+}
+
+TEST(Threads, EightShareEachFileOfFormatOne) {
+  for (const std::string name : {"images", "text", "ranking"}) {
+    const auto model = engine::Model::open(data(name), {.threads = 12});
+    const engine::Tensors inputs = tensors_in(name + ".input");
+    const engine::Tensors expected = tensors_in(name + ".output");
+    std::latch start(8);
+    const auto serve = [&] {
+      start.arrive_and_wait();
+      const engine::Tensors results = model.run(inputs);
+      model.run(inputs);
+      ASSERT_EQ(results.size(), expected.size());
+      for (const auto& [key, want] : expected) {
+        const engine::Tensor& got = results.at(key);
+        ASSERT_EQ(got.sizes(), want.sizes());
+        if (want.dtype() != engine::DType::float32) {
+          EXPECT_EQ(std::memcmp(got.data(), want.data(), want.bytes()), 0);
+          continue;
+        }
+        const auto values = got.values<float>();
+        expect_close({values.begin(), values.end()},
+                     {want.values<float>().begin(), want.values<float>().end()});
+      }
+    };
+    std::array<std::jthread, 8> threads;
+    for (std::jthread& thread : threads) thread = std::jthread(serve);
+  }
+}
+
+TEST(Engine, ErrorsSayWhatIsAtFault) {
+  using Kind = engine::Error::Kind;
+  const auto kind_of = [](const auto& body) {
+    try {
+      body();
+    } catch (const engine::Error& error) {
+      return std::optional(error.kind());
+    }
+    return std::optional<Kind>();
+  };
+  EXPECT_EQ(kind_of([] { engine::Model::open(data("absent")); }), Kind::file);
+  EXPECT_EQ(kind_of([] { engine::Model::open(data("text.input")); }), Kind::file);
+  const auto model = engine::Model::open(data("text"));
+  EXPECT_EQ(model.inputs().at(0).sizes, (Dims{-1, -1}));
+  const Dims ids{1, 1000};
+  EXPECT_EQ(kind_of([&] { model.run({}); }), Kind::input);
+  EXPECT_EQ(kind_of([&] { model.run({{"ids", engine::Tensor::view(ids, {1, 2})}}); }), Kind::input);
+  EXPECT_EQ(kind_of([&] { engine::Tensor::view(ids, {3}); }), Kind::input);
+}
+
+TEST(Store, AHeaderMustCoverItsDataExactly) {
+  const auto refusal = [](const std::string& entries, int64_t bytes) {
+    return error_of([&] { store::Header::parse("{" + entries + "}", bytes); });
+  };
+  const std::string a = R"("a":{"dtype":"F32","shape":[1],"data_offsets":[0,4]})";
+  EXPECT_EQ(refusal(a, 4), "no error");
+  EXPECT_EQ(refusal(a, 5), "it has 1 bytes after its last tensor");
+  EXPECT_EQ(refusal(a + "," + a, 4), "its tensors overlap or leave a gap, at byte 0 of the data");
+  EXPECT_EQ(
+      refusal(R"("a":{"dtype":"U8","shape":[4294967296,4294967296],"data_offsets":[0,0]})", 0),
+      "a tensor has too many elements");
+  EXPECT_EQ(refusal(R"("__metadata__":{"strop.version":"2"})", 0),
+            "it is damaged, or it has format version 2, and this release of Strop reads up to 1");
+}
+
+TEST(Store, TheLongestKeyCoversAPath) {
+  const std::vector<std::string> paths{"layer1.w", "layer10.w", "inner.layer1.w"};
+  EXPECT_EQ(store::cover_paths(std::vector<std::string>{"layer1"}, paths), (Dims{0, -1, -1}));
+  EXPECT_EQ(store::cover_paths(std::vector<std::string>{"inner.layer1", "", "inner"}, paths),
+            (Dims{1, 1, 0}));
+}
+
+}  // namespace
+}  // namespace strop::testing

@@ -1,0 +1,123 @@
+"""The `strop` command, and the C++ package as it is installed."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import strop
+from bench.workloads import INFERENCE
+from oracle import Function, assert_same
+from states import Net, Tied
+
+ROOT = Path(__file__).parents[2]
+COMMAND = Path(sys.executable).with_name("strop")
+
+
+def command(*words, status=0):
+    """Also gives the libraries that the process loaded."""
+    done = subprocess.run(
+        [COMMAND, *words], capture_output=True, text=True, env={"LD_DEBUG": "files"}
+    )
+    said = [line for line in done.stderr.splitlines() if not line.startswith(" ")]
+    assert done.returncode == status, said
+    return done.stdout + "\n".join(said), done.stderr
+
+
+def run(folder, inputs, status=0):
+    save_file(inputs, folder / "in")
+    return command(
+        "run", folder / "model", "--input", folder / "in", "--output", folder / "out", status=status
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "other"),
+    [
+        (
+            "ranker-b1",
+            lambda: {"dense": torch.rand(7, 13), "ids": torch.randint(2**40, (7, 26, 3))},
+        ),
+        (
+            "minilm-1x16",
+            lambda: {"ids": torch.randint(999, (3, 1)), "mask": torch.ones(3, 1).long()},
+        ),
+        ("resnet18-b1", lambda: {"images": torch.randn(2, 3, 65, 96)}),
+    ],
+)
+def test_the_reference_models_run_without_libtorch(tmp_path, name, other):
+    model, example = INFERENCE[name].build()
+    strop.export(model, example, tmp_path / "model")
+    inputs = other()
+    for given in (inputs, dict(zip(inputs, example, strict=True))):
+        _, libraries = run(tmp_path, given)
+        assert (
+            "libc.so" in libraries and "libtorch" not in libraries and "libpython" not in libraries
+        )
+        assert_same(load_file(tmp_path / "out"), {"output": model(**given)}, 1e-4)
+
+
+def test_libtorch_is_loaded_for_a_file_that_needs_it(tmp_path):
+    model, x = Function(lambda x: x.sort()), torch.randn(9)
+    with pytest.warns(match="libtorch"):
+        strop.export(model, x, tmp_path / "model")
+    assert "libtorch_cpu" in run(tmp_path, {"args_0": x})[1]
+    results = load_file(tmp_path / "out")
+    assert_same([results["values"], results["indices"]], list(x.sort()))
+    assert "aten.sort.default x1" in command("inspect", tmp_path / "model")[0]
+
+
+def test_each_command_and_exit_code(tmp_path):
+    path = tmp_path / "model"
+    strop.export(Tied().eval(), torch.ones(2, 3).long(), path)
+    assert "tied to embed.weight" in command("inspect", path)[0]
+    facts = json.loads(command("inspect", path, "--json", "--program")[0])
+    assert facts["tensors"][0] == {"name": "low", "dtype": "float32", "sizes": [9], "bytes": 36}
+    assert "gather(" in facts["program"]["programs"][0]["text"]
+    timing = command("bench", path, "--seconds", "0", "--callers", "2", "--threads", "2", "--json")
+    assert json.loads(timing[0])["calls"] == 2
+    assert command("verify", path)[0].startswith("OK")
+    assert "Exit codes" in command("--help")[0]
+    assert "'ids' is missing" in run(tmp_path, {"x": torch.ones(1)}, status=1)[0]
+    assert "embed: gather: index 9" in run(tmp_path, {"ids": torch.tensor([[9]])}, status=1)[0]
+    command("run", path, status=2)
+    run(tmp_path, {"ids": torch.tensor([[1]])})
+    command("run", path, "-i", tmp_path / "in", "-o", tmp_path / "no" / "out", status=5)
+    path.write_bytes(path.read_bytes()[:-1] + b"?")
+    assert "damaged" in command("verify", path, status=3)[0]
+    assert "damaged" in command("bench", path, status=3)[0]
+
+
+def test_names_cannot_steer_a_terminal(tmp_path):
+    save_file({"a\x1b[2J": torch.ones(1)}, tmp_path / "file")
+    assert "a?[2J" in command("inspect", tmp_path / "file")[0]
+
+
+def test_the_example_project_builds_against_the_installed_package(tmp_path):
+    def call(*words):
+        return subprocess.run(words, check=True, stdout=subprocess.PIPE, text=True).stdout.split()
+
+    prefix = f"-DCMAKE_PREFIX_PATH={strop.cmake_prefix_path}"
+    call("cmake", "-S", ROOT / "examples/serve", "-B", tmp_path, "-G", "Ninja", prefix)
+    call("cmake", "--build", tmp_path)
+    model = Net().eval()
+    strop.export(model, torch.randn(2, 4), tmp_path / "model")
+    sums = [float(each) for each in call(tmp_path / "serve", tmp_path / "model")]
+    assert sums == pytest.approx([model(torch.ones(n, 4)).sum().item() for n in range(1, 5)], 1e-4)
+    assert not any("libtorch" in word for word in call("ldd", tmp_path / "serve"))
+    hashes = strop.features.sigrid_hash(torch.arange(4), 7, 1000)
+    assert call(tmp_path / "hash_ids") == [str(each) for each in hashes.tolist()]
+    assert os.path.getsize(Path(strop.cmake_prefix_path, "lib/libstrop_engine.so")) < 10e6
+
+
+@pytest.mark.parametrize("name", ["images", "text", "ranking"])
+def test_files_of_format_one_still_open(name):
+    path = ROOT / "tests/data/format-1" / name
+    results = strop.open(f"{path}.safetensors")(**load_file(f"{path}.input.safetensors"))
+    expected = load_file(f"{path}.output.safetensors")
+    assert_same(results, {key: expected[key] for key in results})
