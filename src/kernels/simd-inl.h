@@ -33,7 +33,14 @@ HWY_INLINE V load(const float* from) { return hn::LoadU(Floats(), from); }
 HWY_INLINE void store(V v, float* to) { hn::StoreU(v, Floats(), to); }
 HWY_INLINE auto first(int64_t n) { return hn::FirstN(Floats(), static_cast<size_t>(n)); }
 HWY_INLINE float sum_of(V v) { return hn::GetLane(hn::SumOfLanes(Floats(), v)); }
-HWY_INLINE float max_of(V v) { return hn::GetLane(hn::MaxOfLanes(Floats(), v)); }
+
+HWY_INLINE float max_of(V v) {
+#if HWY_TARGET == HWY_EMU128  // Highway's emulation never gives minus infinity.
+  return *std::max_element(v.raw, v.raw + kLanes);
+#else
+  return hn::GetLane(hn::MaxOfLanes(Floats(), v));
+#endif
+}
 
 /// Reads min(n, kLanes) floats, n > 0; the other lanes are zero.
 HWY_INLINE V load(const float* from, int64_t n) {
