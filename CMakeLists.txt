@@ -51,6 +51,7 @@ strop_layer(ops strop_graph strop_features)
 strop_layer(runtime strop_ops)
 strop_layer(passes strop_runtime)
 strop_layer(store strop_base nlohmann_json::nlohmann_json strop_deflate)
+strop_layer(tune strop_base)
 strop_layer(engine strop_runtime strop_store)
 
 # Vectors must have a fixed size, which rules out SVE and RVV. The other targets add build time and
@@ -67,7 +68,7 @@ endif()
 if(STROP_PYTHON)
   file(GLOB sources CONFIGURE_DEPENDS src/python/*.cpp)
   Python_add_library(_C MODULE WITH_SOABI ${sources})
-  target_link_libraries(_C PRIVATE strop_torch ${STROP_TORCH_DIR}/lib/libtorch_python.so)
+  target_link_libraries(_C PRIVATE strop_torch strop_tune ${STROP_TORCH_DIR}/lib/libtorch_python.so)
   # Importing torch first loads its libraries, wherever they are.
   set_target_properties(_C PROPERTIES SKIP_BUILD_RPATH ON)
   file(CONFIGURE OUTPUT _built_for.py CONTENT "TORCH = \"${STROP_TORCH_VERSION}\"\n")

@@ -64,7 +64,7 @@ test-sanitizers: build/packages
 		-artifact_prefix=build/ -verbosity=0 -timeout=20 $(FUZZ)
 	$(call sanitized,tsan,thread,*Thread*:Team*)
 
-test-python: setup .venv/group-test
+test-python: setup .venv/group-test .venv/group-bench
 	$(BIN)/pytest -q -n 2
 
 lint: setup .venv/group-lint

@@ -16,12 +16,12 @@ def seconds(call: Callable[[], Tensor]) -> float:
     return (time.perf_counter() - start) / 5
 
 
-def compare(model: nn.Module, compiled: Callable[[], Tensor], eager: Callable[[], Tensor]) -> None:
-    error = (compiled() - eager()).abs().max().item()
+def compare(model: nn.Module, compiled: Callable[[], Tensor], eager: Callable[[], Tensor], tolerance: float = 1e-4) -> None:
+    error = ((compiled() - eager()).norm() / eager().norm()).item()
     rounds = [(seconds(eager), seconds(compiled)) for _ in range(9)]
     slow, fast = (statistics.median(times) * 1e3 for times in zip(*rounds, strict=True))
     print(strop.explain(model))
-    print(f"\nLargest error against eager: {error:.1e}")
+    print(f"\nRelative error against eager: {error:.1e}")
     print(f"Eager {slow:.2f} ms, Strop {fast:.2f} ms: {slow / fast:.1f}x as fast")
-    if not error <= 1e-4:
-        raise SystemExit("The error is larger than 1e-4.")
+    if not error <= tolerance:
+        raise SystemExit(f"The error is larger than {tolerance:g}.")

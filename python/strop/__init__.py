@@ -1,29 +1,39 @@
 """Strop makes a PyTorch model faster and leaves it the same model."""
 
 from strop import features
+from strop._backends import Backend, register_backend
 from strop._compile import compile, restore
 from strop._explain import Report, explain
 from strop._export import export
 from strop._files import LoadError
+from strop._inspect import Inspection, inspect
 from strop._load import LoadResult, load
 from strop._native import cmake_prefix_path
 from strop._opened import open
 from strop._save import save
+from strop._tune import tune
+from strop._tuning import Tuning
 from strop._wrappers import register_wrapper, unwrap
 
 __all__ = [
+    "Backend",
+    "Inspection",
     "LoadError",
     "LoadResult",
     "Report",
+    "Tuning",
     "cmake_prefix_path",
     "compile",
     "explain",
     "export",
     "features",
+    "inspect",
     "load",
     "open",
+    "register_backend",
     "register_wrapper",
     "restore",
     "save",
+    "tune",
     "unwrap",
 ]

@@ -1,6 +1,7 @@
 """Turns one graph that Dynamo captured into a call of the engine."""
 
 import re
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -25,6 +26,19 @@ class Capture:
     graph_break: str | None
     executable: native.Executable | None = None
     ledger: native.Ledger = field(default_factory=native.Ledger)  # For torch.compile's calls.
+    # For other backends; there is a graph only if it changes nothing and returns no view.
+    graph: fx.GraphModule | None = None
+    is_state: list[bool] = field(default_factory=list)  # Of each input.
+    sizes: dict[int, list[tuple[int, int]]] = field(default_factory=dict)
+
+
+class _Delegation(threading.local):
+    """What the module that is being called would have run its graphs, in the engine's place."""
+
+    delegate: Callable[[Capture, Sequence[Any]], list[Tensor] | None] | None = None
+
+
+delegation = _Delegation()
 
 
 captures: "weakref.WeakSet[Capture]" = weakref.WeakSet()
@@ -79,6 +93,7 @@ class Backend:
             InputFacts(_paths.dotted(source), isinstance(x, nn.Parameter))
             for source, x in zip(sources, inputs, strict=True)
         ]
+        sizes = _private.size_places(graph)
         calls = []
 
         def compiler(aten: fx.GraphModule) -> Callable[[Sequence[Any]], list[Any]]:
@@ -97,6 +112,11 @@ class Backend:
         with _whole_ops.whole_resizes():
             functional = _private.functionalise(graph, inputs, compiler)
         if functional.is_whole:
+            capture.graph, capture.sizes = graph, sizes
+            capture.is_state = [
+                isinstance(x, nn.Parameter) or "_buffers[" in source
+                for source, x in zip(sources, inputs, strict=True)
+            ]
             return calls[0]
 
         def run_and_write(args: tuple[Any, ...]) -> Any:
@@ -140,6 +160,9 @@ def _with_replay(
         try:
             if _private.tracks_tangents():
                 raise native.Failure("it needs forward-mode derivatives")
+            delegate = delegation.delegate
+            if delegate is not None and (results := delegate(capture, args)) is not None:
+                return results
             return run(args)
         except native.Failure as failure:
             capture.ledger.count_eager(f"the engine gave the call to torch: {_general(failure)}")

@@ -1,14 +1,14 @@
 """`strop.compile` and `strop.restore`: they change how a module is called, and nothing else."""
 
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from strop import _capture, _paths, _private
-from strop._backend import NEEDS_GRADIENTS
+from strop._backend import NEEDS_GRADIENTS, delegation
 from strop._native import native
 from strop._private import set_eval_frame
 from strop._shortcut import Shortcuts
@@ -27,6 +27,8 @@ class CompiledCall:
         self.ledger = native.Ledger()
         self.policy = _capture.Policy(weakref.ref(module))
         self.shortcuts = Shortcuts(_capture.entry_for(module))
+        self.choice: Any = None  # If it has been tuned.
+        self.delegate: Any = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # Copies and pickles of the module are plain.
@@ -40,8 +42,11 @@ class CompiledCall:
             module = self.policy.module()
         current = _capture.current
         outer_policy, current.policy = current.policy, self.policy
+        outer_delegate, delegation.delegate = delegation.delegate, self.delegate
         why_eager = native.enter(self.ledger)
         try:
+            if self.choice is not None:
+                self.choice.check(self)
             if torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters()):
                 why_eager = NEEDS_GRADIENTS
             if why_eager is not None:
@@ -60,7 +65,7 @@ class CompiledCall:
             _paths.name_module(error, module)
             raise
         finally:
-            current.policy = outer_policy
+            current.policy, delegation.delegate = outer_policy, outer_delegate
             native.leave()
             set_eval_frame(outer_handler)
 
@@ -68,8 +73,10 @@ class CompiledCall:
 _private.skip_code(CompiledCall.__call__.__code__)
 
 
-def call_with(model: nn.Module, call: Any) -> Any:
-    """A call is a tensor, a tuple of arguments or a dict of keywords."""
+def call_with(model: Callable[..., Any], call: Any) -> Any:
+    """A call is a tuple of arguments, a dict of keywords, or one argument, such as a list of text."""
+    if isinstance(call, list) and call and all(isinstance(item, str) for item in call):
+        return model(call)
     if isinstance(call, Mapping):
         return model(**call)
     return model(*call) if isinstance(call, tuple | list) else model(call)

@@ -18,14 +18,14 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
-from strop import _private, _shipping, _structure
+from strop import _choice, _private, _shipping, _structure
 from strop._backend import first_line
 from strop._explain import Report
 from strop._native import native
-from strop._opened import LAYOUT_KEY, PROGRAM_KEY, Opened, Part, exported_by, tree_for
+from strop._opened import LAYOUT_KEY, PROGRAM_KEY, Opened, Part, exported_by, is_lossy, tree_for
 from strop._save import Collector, PathLike
 from strop._symbols import UntranslatableError
-from strop._wrappers import plain_trees
+from strop._wrappers import plain_trees, unwrap
 
 _MOST_PROGRAMS = 8
 _TOLERANCE = 1e-3  # Of a result's largest value. It only has to tell one branch from another.
@@ -40,7 +40,7 @@ class _Contents:
         self.collector = Collector({"": root})
         self.tree = self.collector.add(root)
         state = root.state_dict(keep_vars=True)
-        self.layout = {
+        self.layout: dict[str, Any] = {
             "parameters": [key for key, x in state.items() if isinstance(x, nn.Parameter)]
         }
         self._names = {id(x): key for key, x in reversed(state.items())}
@@ -67,6 +67,22 @@ class _Contents:
             json.dumps(structure),
             [(each.executable, each.sources) for each in self.programs],
         )
+
+    def narrow(self, precisions: Mapping[int, str]) -> None:
+        """By the identity of the parameters."""
+        by_name = {
+            self._names[key]: precision
+            for key, precision in precisions.items()
+            if key in self._names
+        }
+        self.layout["lossy"] = bool(by_name)
+        for each in self.programs if by_name else ():
+            each.executable = each.executable.narrowed(
+                [
+                    by_name.get(str(x), "fp32") if isinstance(x, str) else "fp32"
+                    for x in each.sources
+                ]
+            )
 
     def write(self, path: PathLike, text: str, constants: Mapping[str, Tensor]) -> None:
         self.collector.tensors.update(constants)
@@ -220,9 +236,15 @@ class _Search:
 
     def _tell_of_fixed_sizes(self, sizes: Sizes) -> None:
         traced = self.contents.programs[-1].sizes
-        for dim, size in {each for shape in traced for each in enumerate(shape) if isinstance(each[1], int)}:
+        for dim, size in {
+            each for shape in traced for each in enumerate(shape) if isinstance(each[1], int)
+        }:
             trial = [[n + ((d, n) == (dim, size)) for d, n in enumerate(shape)] for shape in sizes]
-            if size > 1 and not self._package.accepts(self._inputs(trial)) and self._eager(trial) is not None:
+            if (
+                size > 1
+                and not self._package.accepts(self._inputs(trial))
+                and self._eager(trial) is not None
+            ):
                 warnings.warn(
                     f"the exported model takes only the size {size} in dimension {dim}, "
                     "because its Python uses that as a plain number",
@@ -253,6 +275,35 @@ def _uncompiled(model: nn.Module) -> Iterator[None]:
                 stack.callback(_private.set_call_hook, module, hook)
                 _private.set_call_hook(module, None)
         yield
+
+
+def _tuned_precisions(model: nn.Module) -> dict[int, str]:
+    """Warns of the choices that a file cannot hold."""
+    precisions = {}
+    for path, choice in _choice.choices_in(model):
+        parameters = dict(model.get_submodule(path).named_parameters())
+        precisions |= {id(parameters[name]): precision for name, precision in choice.layers.items()}
+        if choice.delegate is not None:
+            warnings.warn(
+                f"'{path or '(root)'}' was tuned to run on {choice.backend}, which cannot be shipped; it will run on the engine in fp32",
+                stacklevel=4,
+            )
+    return precisions
+
+
+def _from_module(
+    given: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any
+) -> _Contents:
+    with plain_trees([given]) as (model,):
+        if isinstance(model, Opened):
+            contents = _Contents(model)
+            contents.layout["lossy"] = is_lossy(model)
+            return contents
+        precisions = _tuned_precisions(model)
+        with _uncompiled(model), torch.random.fork_rng([]), torch.no_grad():
+            contents = _Search(model, args, kwargs).run(dynamic_shapes)
+        contents.narrow(precisions)
+        return contents
 
 
 def _from_program(program: ExportedProgram) -> _Contents:
@@ -305,18 +356,10 @@ def export(
         if isinstance(model, ExportedProgram):
             contents = _from_program(model)
         else:
-            with (
-                plain_trees([model]) as (model,),
-                _uncompiled(model),
-                torch.random.fork_rng([]),
-                torch.no_grad(),
-            ):
-                is_opened = isinstance(model, Opened)
-                contents = (
-                    _Contents(model)
-                    if is_opened
-                    else _Search(model, args, dict(kwargs or {})).run(dynamic_shapes)
-                )
+            contents, model = (
+                _from_module(model, args, dict(kwargs or {}), dynamic_shapes),
+                unwrap(model),
+            )
         text, constants = exported_by(model) if isinstance(model, Opened) else contents.encode()
         report = _report(native.Package(text, constants), contents.programs)
     except (native.Failure, UntranslatableError) as error:

@@ -10,6 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -54,6 +55,7 @@ class ModuleState(dict[str, Any]):
 
     # What torch tells a module, by its path, about the code that saved it.
     version: Callable[[str], dict[str, Any]]
+    choices: Mapping[str, Any] = MappingProxyType({})  # Of `strop.tune`, by path.
 
 
 @contextlib.contextmanager
@@ -97,6 +99,7 @@ def tree_of(file: native.Checkpoint) -> Any:
         )
         versions = {key: _values.decode(x, special) for key, x in contents["versions"].items()}
         state.version = lambda module: versions.get(module, {"version": 1})
+        state.choices = dict(contents.get("choices", {}))
         return state
 
     try:

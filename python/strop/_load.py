@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from strop import _files, _matching, _placing, _private, _state
+from strop._choice import restore_choices
 from strop._files import LoadError, ModuleState, Stored, with_stored
 from strop._load_module import ModuleLoad
 from strop._paths import joined
@@ -180,8 +181,9 @@ class _Load:
                 old.copy_(value)
             else:
                 target[key] = value
-        for load in self._loads.values():
+        for path, load in self._loads.items():
             load.finish()
+            restore_choices(self._roots[path], path, self._states[path].choices)
         if left := [names[0] for names, _ in self._blank]:
             warnings.warn(
                 f"these are not in the file, and stay on meta: {_listed(left)}", stacklevel=3

@@ -2,6 +2,7 @@
 
 import json
 import os
+import warnings
 from collections.abc import Collection, Mapping
 from typing import Any, TypeVar
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from strop import _files, _private, _structure
+from strop._choice import seals_of
 from strop._files import LoadError, ModuleState, Stored
 from strop._native import native
 from strop._save import PathLike
@@ -64,15 +66,19 @@ class Opened(Part):
         constants: dict[str, Tensor],
         state: Mapping[str, Any],
         parameters: Collection[str],
+        lossy: bool,
     ) -> None:
         super().__init__()
         self._strop_source = text, constants
+        self._strop_widened = False
         tree_for(self, state, parameters).eval()
+        self._strop_lossy = lossy
         self._attach()
 
     def _attach(self) -> None:
         text, constants = self._strop_source
-        package = native.Package(text, constants)
+        package = native.Package(text, constants, self._strop_widened)
+        seals = seals_of(self) if self._strop_lossy and not self._strop_widened else None
         structure = json.loads(package.structure)
         slots: list[tuple[Mapping[str, Any], str]] = []
         for key in package.weights:
@@ -84,9 +90,17 @@ class Opened(Part):
                 for parent in parents:
                     owner = _private.children_of(owner)[parent]
                 slots.append((_private.table_with(owner, name), name))
-        self._strop = package, native.Ledger(), slots, structure["inputs"], structure["outputs"]
+        self._strop = (
+            package,
+            native.Ledger(),
+            slots,
+            structure["inputs"],
+            structure["outputs"],
+            seals,
+        )
 
     def __getstate__(self) -> dict[str, Any]:
+        is_lossy(self)
         return {key: x for key, x in super().__getstate__().items() if key != "_strop"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -95,7 +109,8 @@ class Opened(Part):
 
     @torch.compiler.disable(reason="an opened file runs on the engine already")
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        package, ledger, slots, inputs, outputs = self._strop
+        is_lossy(self)
+        package, ledger, slots, inputs, outputs, _ = self._strop
         given = dict(zip(inputs["positional"], args, strict=False), **kwargs)
         if len(given) != len(args) + len(kwargs):
             raise TypeError(f"too many arguments, or one twice; the model takes {inputs['keys']}")
@@ -122,8 +137,23 @@ class OpenedWithExtraState(Opened, PartWithExtraState):
     pass
 
 
+def is_lossy(model: Opened) -> bool:
+    """A lossy program was only checked on the weights in its file, so it lasts until they change."""
+    seals = model._strop[-1]
+    if seals is not None and not seals.hold():
+        model._strop_widened = True
+        model._attach()
+        warnings.warn(
+            "the weights of an opened model have changed, so it returns to fp32", stacklevel=3
+        )
+    return model._strop[-1] is not None
+
+
 def exported_by(model: Opened) -> tuple[str, dict[str, Tensor]]:
-    return model._strop_source
+    if not model._strop_widened:
+        return model._strop_source
+    text, constants = model._strop[0].encode()
+    return text, model._strop_source[1] | constants
 
 
 def ledger_of(model: Opened) -> native.Ledger:
@@ -156,7 +186,13 @@ def open(path: PathLike) -> nn.Module:
             if key.startswith("strop.") and key not in state
         }
         try:
-            parameters = set(json.loads(metadata[LAYOUT_KEY])["parameters"])
-            return Opened(metadata[PROGRAM_KEY], constants, state, parameters)
+            layout = json.loads(metadata[LAYOUT_KEY])
+            return Opened(
+                metadata[PROGRAM_KEY],
+                constants,
+                state,
+                set(layout["parameters"]),
+                layout.get("lossy", False),
+            )
         except (KeyError, TypeError, AttributeError, RecursionError, json.JSONDecodeError) as error:
             raise LoadError(f"its program is not valid: {error!r}") from None

@@ -6,6 +6,7 @@ import functools
 import re
 import sys
 import threading
+import time
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -77,6 +78,47 @@ def set_call_hook(module: nn.Module, hook: Callable[..., Any] | None) -> None:
 def call_plainly(self: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Runs the module's hooks and `forward`. It is also where capture starts."""
     return self._call_impl(*args, **kwargs)
+
+
+def all_calls_through(
+    function: Callable[[nn.Module, Any, Any], Any],
+) -> contextlib.AbstractContextManager[Any]:
+    """Takes the place of every module's `__call__`. Hooks would turn off torch's fast paths."""
+    return mock.patch.object(
+        nn.Module, "__call__", lambda self, *args, **kwargs: function(self, args, kwargs)
+    )
+
+
+def set_default_call_hook(function: Callable[[nn.Module, Any, Any], Any]) -> None:
+    """For the modules that have none of their own."""
+
+    def hook(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return self._call_impl(*args, **kwargs)
+        return function(self, args, kwargs)
+
+    nn.Module._compiled_call_impl = hook
+
+
+@contextlib.contextmanager
+def timing_calls(module: nn.Module) -> Iterator[list[float]]:
+    """Gives the seconds of each call of the module, through whatever hook it has."""
+    spent: list[float] = []
+    hook = call_hook(module)
+
+    def timed(*args: Any, **kwargs: Any) -> Any:
+        start = time.perf_counter()
+        result = (hook or module._call_impl)(*args, **kwargs)
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        spent.append(time.perf_counter() - start)
+        return result
+
+    set_call_hook(module, timed)
+    try:
+        yield spent
+    finally:
+        set_call_hook(module, hook)
 
 
 _CALLER = nn.Module._wrapped_call_impl.__code__
@@ -338,6 +380,45 @@ def input_source(placeholder: fx.Node) -> str:
     return str(name() if callable(name) else name)
 
 
+def size_places(graph: fx.GraphModule) -> dict[int, list[tuple[int, int]]]:
+    """For each input that is a symbolic size, the inputs and dimensions that have that size."""
+    examples = [node.meta.get("example_value") for node in graph.graph.find_nodes(op="placeholder")]
+    places: dict[Any, list[tuple[int, int]]] = {}
+    for i, x in enumerate(examples):
+        for dim, size in enumerate(x.shape if isinstance(x, Tensor) else ()):
+            if isinstance(size, torch.SymInt):
+                places.setdefault(size.node.expr, []).append((i, dim))
+    return {
+        i: places.get(x.node.expr, [])
+        for i, x in enumerate(examples)
+        if isinstance(x, torch.SymInt) and not x.node.expr.is_number
+    }
+
+
+def mark_varying(x: Tensor, dims: list[int]) -> None:
+    torch._dynamo.maybe_mark_dynamic(x, dims)
+
+
+def frozen_by_inductor(module: nn.Module, example: Sequence[Tensor]) -> Callable[..., Any]:
+    """It compiles now. Each module gets code of its own, and so its own limit on compilations."""
+    from torch._inductor import config as inductor
+
+    template = call_plainly
+    entry = FunctionType(
+        template.__code__.replace(co_name=f"frozen_{id(module):x}"),
+        {"__name__": __name__, "__builtins__": __builtins__},
+    )
+    compiled = torch.compile(entry, fullgraph=True)
+    with inductor.patch(freezing=True):
+        compiled(module, tuple(example), {})
+
+    def call(*inputs: Tensor) -> Any:
+        with torch.inference_mode(False), torch.no_grad():
+            return compiled(module, tuple(x.clone() for x in inputs), {})
+
+    return call
+
+
 def is_encoder_layer(node: fx.Node) -> bool:
     return node.target is torch._transformer_encoder_layer_fwd
 
@@ -451,6 +532,12 @@ def tracks_tangents() -> bool:
     return forward_ad._current_level >= 0
 
 
+def snapshot(tree: Any) -> Any:
+    """A deep copy, of key-value caches too, that a model can change without harm."""
+    with torch.inference_mode(False):
+        return copy.deepcopy(copy_tensors(tree))
+
+
 def copy_tensors(tree: Any) -> Any:
     """Copies that Dynamo cannot tell from the originals: with their strides, and as many."""
     copies: dict[int, Tensor] = {}
@@ -508,6 +595,14 @@ EXTRA_STATE = "_extra_state"
 
 def children_of(module: nn.Module) -> dict[str, nn.Module | None]:
     return module._modules
+
+
+def parameters_of(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def buffers_of(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
 
 
 def own_tensors(module: nn.Module) -> list[tuple[str, Tensor]]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from strop import _private, _state, _values
+from strop._choice import describe_choices
 from strop._native import native
 from strop._paths import joined
 from strop._progress import progress
@@ -51,6 +52,7 @@ class Collector:
         return name
 
     def _module(self, module: nn.Module, path: str) -> Any:
+        choices = describe_choices(module)
         state = module.state_dict()
         values = {}
         for key, value in state.items():
@@ -64,7 +66,13 @@ class Collector:
             if facts != {"version": 1}
         }
         return {
-            "module": {"path": path, "keys": list(state), "values": values, "versions": versions}
+            "module": {
+                "path": path,
+                "keys": list(state),
+                "values": values,
+                "versions": versions,
+                "choices": choices,
+            }
         }
 
     def _by_name(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:

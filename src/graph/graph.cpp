@@ -39,6 +39,32 @@ std::vector<Value*> Node::inputs() const {
   return values;
 }
 
+Graph Graph::clone() const {
+  Graph copy;
+  copy.examples_ = examples_;
+  copy.late_symbols_ = late_symbols_;
+  copy.inputs_ = inputs_;
+  for (const Value& value : values_)
+    copy.values_.push_back({value.id, value.type, value.traced, nullptr, value.constant});
+  const auto redirect = [&](Value*& value) {
+    value = value != nullptr ? &copy.values_[value->id] : nullptr;
+  };
+  for (Input& input : copy.inputs_) redirect(input.value);
+  for (const Node& original : nodes_) {
+    Node& node = copy.nodes_.emplace_back(original);
+    node.position_ = std::prev(copy.nodes_.end());
+    for (auto& entry : node.arguments_) {
+      entry.second.for_each<Value*>(redirect);
+      link(node, entry.second);
+    }
+    for (Value*& result : node.results) {
+      redirect(result);
+      result->producer = &node;
+    }
+  }
+  return copy;
+}
+
 Expr Graph::add_symbol(Number example) {
   require(late_symbols_ == 0, "the inputs' symbols come first");
   examples_.push_back(example);

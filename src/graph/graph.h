@@ -116,6 +116,9 @@ class Graph {
   Graph(Graph&&) noexcept = default;
   Graph& operator=(Graph&&) noexcept = default;
 
+  /// Constants are shared with the copy.
+  Graph clone() const;
+
   /// A symbol that the inputs determine, with its value in the call that was captured.
   Expr add_symbol(Number example);
   /// A symbol that a node binds. These come after all the others.

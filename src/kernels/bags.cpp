@@ -27,18 +27,30 @@ struct Piece {
   float weights[kMost];
 
   HWY_INLINE void pool() const {
+    if (!bags->is_bytes)
+      return pool([&](int64_t k, int64_t i, int64_t n) HWY_ATTR { return load(rows[k] + i, n); });
+    pool([&](int64_t k, int64_t i, int64_t) HWY_ATTR {
+      const auto bytes =
+          hn::LoadU(hn::Rebind<uint8_t, Ints>(), reinterpret_cast<const uint8_t*>(rows[k] + 2) + i);
+      return hn::MulAdd(hn::ConvertTo(Floats(), hn::PromoteTo(Ints(), bytes)), splat(rows[k][0]),
+                        splat(rows[k][1]));
+    });
+  }
+
+  template <class Read>
+  HWY_INLINE void pool(const Read& read) const {
     const bool is_max = bags->pooling == Pooling::max;
     const bool is_weighted = bags->weights != nullptr;
     for_vectors(bags->width, [&](int64_t i, int64_t n) __attribute__((always_inline)) HWY_ATTR {
-      V total = !opens ? load(out + i, n) : is_max && count > 0 ? load(rows[0] + i, n) : zero();
+      V total = !opens ? load(out + i, n) : is_max && count > 0 ? read(0, i, n) : zero();
       if (is_max) {
         // As in torch, a NaN stays only if it comes first.
-        for (int64_t k = 0; k < count; ++k) total = at_least(total, load(rows[k] + i, n));
+        for (int64_t k = 0; k < count; ++k) total = at_least(total, read(k, i, n));
       } else if (is_weighted) {
         for (int64_t k = 0; k < count; ++k)
-          total = hn::Add(total, hn::Mul(load(rows[k] + i, n), splat(weights[k])));
+          total = hn::Add(total, hn::Mul(read(k, i, n), splat(weights[k])));
       } else {
-        for (int64_t k = 0; k < count; ++k) total = hn::Add(total, load(rows[k] + i, n));
+        for (int64_t k = 0; k < count; ++k) total = hn::Add(total, read(k, i, n));
       }
       store(divisor > 0 ? hn::Div(total, splat(static_cast<float>(divisor))) : total, out + i, n);
     });
@@ -64,7 +76,8 @@ void pool_block(std::span<const Bags> tables, int64_t first_bag, int64_t end_bag
     const Bags bags = shared;  // A copy, which stores cannot be thought to change.
     if (bags.width == 0) continue;
     const Modulus modulus(std::max<int64_t>(bags.modulus, 1), end_bag - first_bag > 4);
-    const bool is_one_line = bags.width <= 16 && bags.table_stride % 16 == 0 &&
+    const int64_t words = bags.is_bytes ? bags.table_stride : bags.width;
+    const bool is_one_line = words <= 16 && bags.table_stride % 16 == 0 &&
                              reinterpret_cast<uintptr_t>(bags.table) % 64 == 0;
     for (int64_t bag = first_bag; bag < end_bag; ++bag) {
       auto [next, end] = span_of(bags, bag);
@@ -82,9 +95,9 @@ void pool_block(std::span<const Bags> tables, int64_t first_bag, int64_t end_bag
           const float* row = bags.table + id * bags.table_stride;
           __builtin_prefetch(row);
           if (!is_one_line) {
-            for (int64_t i = 16; i < std::min<int64_t>(bags.width, 128); i += 16)
+            for (int64_t i = 16; i < std::min<int64_t>(words, 128); i += 16)
               __builtin_prefetch(row + i);
-            __builtin_prefetch(row + bags.width - 1);
+            __builtin_prefetch(row + words - 1);
           }
           if (bags.weights != nullptr) piece.weights[count] = bags.weights[next];
           piece.rows[count++] = row;
@@ -110,6 +123,30 @@ HWY_AFTER_NAMESPACE();
 namespace strop::kernels {
 
 HWY_EXPORT(pool_block);
+
+void ByteTable::pack(const float* table, int64_t rows, int64_t table_stride, int64_t width,
+                     float* packed, const Team& team) {
+  team.split(width == 0 ? 0 : rows, 4 * static_cast<double>(width),
+             [&](int64_t begin, int64_t end, const Team&) {
+               for (int64_t r = begin; r < end; ++r) {
+                 const std::span row(table + r * table_stride, width);
+                 float* to = packed + r * stride(width);
+                 const auto [low, high] = std::ranges::minmax(row);
+                 const bool is_finite =
+                     std::ranges::all_of(row, [](float x) { return std::isfinite(x); });
+                 const double scale = (double{high} - low) / 255;
+                 to[0] = static_cast<float>(scale);
+                 to[1] = is_finite ? low : NAN;
+                 const double inverse = is_finite && scale > 0 ? 1 / scale : 0;
+                 // NOLINTNEXTLINE(bugprone-incorrect-roundings): nothing here is negative.
+                 const auto byte = [&](float x) {
+                   return inverse == 0 ? uint8_t{0}
+                                       : static_cast<uint8_t>((double{x} - low) * inverse + 0.5);
+                 };
+                 std::ranges::transform(row, reinterpret_cast<uint8_t*>(to + 2), byte);
+               }
+             });
+}
 
 void pool_bags(std::span<const Bags> tables, int64_t count, const Team& team) {
   if (count == 0) return;

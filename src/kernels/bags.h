@@ -9,6 +9,17 @@ namespace strop::kernels {
 
 enum class Pooling : uint8_t { sum, mean, max };
 
+/// A table in which a row is a scale, a shift, and a byte for each value to apply them to.
+struct ByteTable {
+  /// In words of four bytes.
+  static int64_t stride(int64_t width) { return 2 + (width + 3) / 4; }
+  /// With room to read a whole vector at the end.
+  static int64_t words(int64_t rows, int64_t width) { return rows * stride(width) + 4; }
+  /// A row that is not finite becomes NaN.
+  static void pack(const float* table, int64_t rows, int64_t table_stride, int64_t width,
+                   float* packed, const Team& team);
+};
+
 /// Bags of ids, each pooled over the rows of one table. An empty bag gives zeros.
 struct Bags {
   Pooling pooling;
@@ -30,6 +41,7 @@ struct Bags {
 
   float* out;
   int64_t out_stride;
+  bool is_bytes = false;  ///< The table is a `ByteTable`, with that stride.
 };
 
 /// Pools `count` bags from each table. Throws on a bad id or offset, without reading there.

@@ -19,6 +19,7 @@ Definitions feature_lists();
 Definitions lookup();
 Definitions matmul();
 Definitions movement();
+Definitions narrow();
 Definitions normalisation();
 Definitions pooling();
 Definitions recurrence();

@@ -62,7 +62,8 @@ struct Table {
   Tensor ids, weights;
 };
 
-/// `part` is [table, ids, offsets, weights, pooling, modulus, skipped]; see kernels::Bags. With
+/// `part` is [table, ids, offsets, weights, pooling, modulus, skipped] and perhaps the result of
+/// `pack_table`, to read in the table's place; see kernels::Bags. With
 /// offsets the ids are flat, and may be ragged; without, they have a row for each bag.
 Table plan_table(Planning& p, const Argument& part, const Tensor& out, int64_t column) {
   const Tensor table = p.with_rows(p.read(part[0]).expect(DType::f32, 2));
@@ -80,6 +81,14 @@ Table plan_table(Planning& p, const Argument& part, const Tensor& out, int64_t c
                  .id_count = ids.sizes.back(),
                  .out_stride = out.strides[0]},
                 table.address};
+  if (part.list().size() > 7) {
+    planned.table =
+        p.read_vector(part[7])
+            .expect(DType::i32, Dims{kernels::ByteTable::words(table.sizes[0], table.sizes[1])})
+            .address;
+    planned.bags.table_stride = kernels::ByteTable::stride(table.sizes[1]);
+    planned.bags.is_bytes = true;
+  }
   if (part[2].none()) {
     require(ids.sizes[0] == out.sizes[0], "found ", ids.sizes[0], " bags, expected ", out.sizes[0]);
   } else {

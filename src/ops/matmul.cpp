@@ -1,4 +1,6 @@
 // Matrix products.
+#include <map>
+
 #include "kernels/gemm.h"
 #include "kernels/interaction.h"
 #include "ops/definitions.h"
@@ -7,20 +9,26 @@
 namespace strop::ops {
 namespace {
 
-/// linear(x, weights, epilogues): one result for each weight, which is depth x cols. The leading
-/// dimensions of `x` and of a result count rows; only their products have to agree.
+/// linear(x, weights, epilogues, packed): one result for each weight, which is depth x cols. The
+/// leading dimensions of `x` and of a result count rows; only their products have to agree.
+/// `packed` is optional: for each weight, none or [the result of `pack_weight`, its precision].
 void linear(Planning& p, const Node& node) {
   const Tensor x = p.read(node["x"]);
-  std::vector<Product> products;
+  std::map<Precision, std::vector<Product>> products;
+  const Argument* packed = node.find("packed");
   for (size_t i = 0; i < node.results.size(); ++i) {
     const Tensor out = p.result(node.results[i]);
     const Tensor weight = p.read(node["weights"][i]);
     require(out.rank() >= 1 && weight.rank() == 2 && out.sizes.back() == weight.sizes[1],
             "a weight of ", weight.sizes, " cannot give ", out.sizes);
-    products.push_back(
-        {weight, out, Epilogue(p, node["epilogues"][i], out, natural_order(out.rank()))});
+    Product product{weight, out, Epilogue(p, node["epilogues"][i], out, natural_order(out.rank()))};
+    if (packed != nullptr && !packed->none() && !(*packed)[i].none()) {
+      product.packed = p.read_vector((*packed)[i][0]);
+      product.precision = precision_named((*packed)[i][1].text());
+    }
+    products[product.precision].push_back(std::move(product));
   }
-  emit_products(p, x, products);
+  for (const auto& entry : products) emit_products(p, x, entry.second);
 }
 
 /// matmul(a, b): a batch of products, with three dimensions on each side.

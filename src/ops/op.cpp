@@ -12,7 +12,7 @@ const Op& op_named(std::string_view name) {
     std::unordered_map<std::string_view, Op> all;
     for (const auto file :
          {attention, checks, convolution, elementwise, feature_lists, lookup, matmul, movement,
-          normalisation, pooling, recurrence, reduction, views}) {
+          narrow, normalisation, pooling, recurrence, reduction, views}) {
       for (const auto& definition : file()) all.insert(definition);
     }
     return all;

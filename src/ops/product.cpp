@@ -5,6 +5,35 @@
 #include "kernels/gemm.h"
 
 namespace strop {
+namespace {
+
+void emit_narrow(Planning& planning, const Tensor& a, const std::vector<Product>& products,
+                 double cycles) {
+  const int64_t depth = a.sizes[1];
+  const Precision precision = products[0].precision;
+  require(depth <= kernels::kMaxNarrowDepth, "a depth of ", depth, " is too much for ",
+          name_of(precision));
+  for (const Product& each : products)
+    each.packed.expect(DType::i32,
+                       Dims{kernels::narrow_words(precision, depth, each.weight.sizes[1])});
+  planning.emit(
+      [=](const Call& call) {
+        std::array<kernels::NarrowFactor, kMaxProducts> factors;
+        for (size_t i = 0; i < products.size(); ++i)
+          factors[i] = {call.at<uint32_t>(products[i].packed.address), products[i].weight.sizes[1],
+                        call.at<float>(products[i].out.address)};
+        kernels::narrow_gemm(
+            precision, {call.at<float>(a.address), a.strides[0], 1}, a.sizes[0], depth,
+            std::span(factors).first(products.size()),
+            [&](size_t i, const kernels::Rectangle& area) {
+              products[i].epilogue.apply(call, area);
+            },
+            call.team);
+      },
+      cycles / 2, kernels::narrow_scratch_bytes(depth));
+}
+
+}  // namespace
 
 void emit_products(Planning& planning, const Tensor& x, const std::vector<Product>& products) {
   require(x.rank() >= 1 && !products.empty() && products.size() <= kMaxProducts,
@@ -24,6 +53,8 @@ void emit_products(Planning& planning, const Tensor& x, const std::vector<Produc
               (static_cast<double>(depth) / 16 + each.epilogue.cycles());
     scratch = std::max(scratch, kernels::gemm_scratch_bytes(rows, depth, cols));
   }
+  if (products[0].precision != Precision::full)
+    return emit_narrow(planning, planning.with_rows(a), products, cycles);
   planning.emit(
       [a, rows, depth, products](const Call& call) {
         std::array<kernels::Factor, kMaxProducts> factors;

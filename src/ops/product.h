@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "ops/chain.h"
+#include "ops/narrow.h"
 
 namespace strop {
 
@@ -11,11 +12,14 @@ struct Product {
   Tensor weight;  ///< depth x cols, with any strides.
   Tensor out;
   Epilogue epilogue;
+  Precision precision = Precision::full;
+  Tensor packed;  ///< If it is not full, what `pack_weight` made of the weight.
 };
 
 inline constexpr size_t kMaxProducts = 8;
 
-/// Multiplies `x`, whose last dimension is the depth, by each weight, in one kernel.
+/// Multiplies `x`, whose last dimension is the depth, by each weight, in one kernel. All have
+/// one precision.
 void emit_products(Planning& planning, const Tensor& x, const std::vector<Product>& products);
 
 }  // namespace strop

@@ -52,6 +52,12 @@ class Borrowed {
   std::unique_ptr<Invocation> invocation_;
 };
 
+const at::Tensor& tensor_of(const py::handle& object) {
+  const at::Tensor* tensor = tensor_in(object.ptr());
+  if (tensor == nullptr) throw py::type_error("expected a tensor");
+  return *tensor;
+}
+
 py::object to_object(const c10::IValue& value) {
   if (value.isTensor()) {
     PyObject* object = object_of(value.toTensor());
@@ -131,6 +137,12 @@ void bind_engine(py::module_& module) {
       }))
       .def("run", [](const std::shared_ptr<Executable>& self, Ledger& own,
                      const py::sequence& given) { return run_executable(self, own, given); })
+      .def("narrowed",
+           [](const Executable& self, const std::vector<std::string>& names) {
+             std::vector<Precision> precisions;
+             std::ranges::transform(names, std::back_inserter(precisions), precision_named);
+             return std::make_shared<Executable>(self, precisions);
+           })
       .def("fusions", &Executable::fusions)
       .def("foreign_nodes", &foreign_nodes)
       .def("text", [](const Executable& self) { return describe(self.program().graph()); })
@@ -153,9 +165,21 @@ void bind_engine(py::module_& module) {
 
   py::class_<Ledger, std::shared_ptr<Ledger>>(module, "Ledger")
       .def(py::init<>())
-      .def_readonly("engine_calls", &Ledger::engine_calls)
-      .def_readonly("eager_calls", &Ledger::eager_calls)
+      .def_readwrite("engine_calls", &Ledger::engine_calls)
+      .def_readwrite("eager_calls", &Ledger::eager_calls)
       .def_readwrite("profile", &Ledger::profile)
+      .def("set_precisions",
+           [](Ledger& self, const std::vector<std::pair<py::object, std::string>>& given) {
+             std::vector<std::pair<at::Tensor, Precision>> precisions;
+             precisions.reserve(given.size());
+             for (const auto& [parameter, name] : given)
+               precisions.emplace_back(tensor_of(parameter), precision_named(name));
+             self.set_precisions(precisions);
+           })
+      .def("has_narrowed",
+           [](const Ledger& self, const py::handle& parameter) {
+             return self.has_narrowed(tensor_of(parameter));
+           })
       .def("weight_bytes", &Ledger::weight_bytes)
       .def("executables",
            [](const Ledger& self) {
@@ -176,6 +200,7 @@ void bind_engine(py::module_& module) {
     scopes.push_back({std::move(ledger)});
     return thread_needs_eager();
   });
+  module.def("count_as_engine_call", [] { scopes.at(scopes.size() - 1).ran_engine = true; });
   module.def("leave", &leave_scope);
   module.def("current_ledger", [] { return scopes.empty() ? nullptr : scopes.back().ledger; });
   module.def("require_unshared", &require_unshared);

@@ -26,6 +26,18 @@ engine::Package parse(std::string_view text, const Constants& constants) {
   });
 }
 
+std::pair<std::string, Constants> encoded(const engine::Interface& interface,
+                                          std::span<const engine::Variant> variants) {
+  engine::Package::Constants large;
+  std::pair<std::string, Constants> result{engine::encode(interface, variants, large), {}};
+  for (const auto& [name, memory] : large) {
+    const at::Tensor& bytes = result.second[name] =
+        at::empty({memory->size()}, at::dtype(at::kByte));
+    std::memcpy(bytes.mutable_data_ptr(), memory->data(), memory->size());
+  }
+  return result;
+}
+
 using Part = std::pair<std::shared_ptr<Executable>, std::vector<engine::Source>>;
 
 std::pair<std::string, Constants> encode(const std::vector<std::string>& inputs,
@@ -36,15 +48,7 @@ std::pair<std::string, Constants> encode(const std::vector<std::string>& inputs,
   variants.reserve(parts.size());
   for (const auto& [executable, sources] : parts)
     variants.emplace_back(executable->program().graph(), sources);
-  engine::Package::Constants large;
-  std::pair<std::string, Constants> encoded{
-      engine::encode({inputs, outputs, structure}, variants, large), {}};
-  for (const auto& [name, memory] : large) {
-    const at::Tensor& bytes = encoded.second[name] =
-        at::empty({memory->size()}, at::dtype(at::kByte));
-    std::memcpy(bytes.mutable_data_ptr(), memory->data(), memory->size());
-  }
-  return encoded;
+  return encoded({inputs, outputs, structure}, variants);
 }
 
 py::list run(const Opened& opened, Ledger& ledger, std::vector<at::Tensor> inputs,
@@ -62,9 +66,14 @@ py::list run(const Opened& opened, Ledger& ledger, std::vector<at::Tensor> input
 void bind_package(py::module_& module) {
   module.def("encode_package", &encode);
   py::class_<Opened>(module, "Package")
-      .def(py::init([](std::string_view text, const Constants& constants) {
-        return Opened(parse(text, constants));
-      }))
+      .def(py::init([](std::string_view text, const Constants& constants, bool widened) {
+             engine::Package package = parse(text, constants);
+             for (auto& part : package.programs) {
+               if (widened) widen_weights(part.graph);
+             }
+             return Opened(std::move(package));
+           }),
+           py::arg("text"), py::arg("constants"), py::arg("widened") = false)
       .def_property_readonly("structure",
                              [](const Opened& self) { return self.interface().structure; })
       .def_property_readonly("weights", &Opened::weights)
@@ -84,6 +93,7 @@ void bind_package(py::module_& module) {
                all.push_back(std::const_pointer_cast<Executable>(each));
              return all;
            })
+      .def("encode", [](const Opened& self) { return encoded(self.interface(), self.variants()); })
       .def("run", &run);
 }
 

@@ -8,6 +8,7 @@ void bind_graph(pybind11::module_& module);
 void bind_witness(pybind11::module_& module);
 void bind_engine(pybind11::module_& module);
 void bind_features(pybind11::module_& module);
+void bind_tune(pybind11::module_& module);
 void bind_store(pybind11::module_& module);
 void bind_package(pybind11::module_& module);
 

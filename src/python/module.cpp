@@ -5,6 +5,7 @@ PYBIND11_MODULE(_C, module) {
   strop::bind_witness(module);
   strop::bind_engine(module);
   strop::bind_features(module);
+  strop::bind_tune(module);
   strop::bind_store(module);
   strop::bind_package(module);
 }

@@ -2,6 +2,7 @@
 
 #include <memory>
 
+#include "passes/narrow.h"
 #include "passes/passes.h"
 #include "runtime/plan_cache.h"
 #include "runtime/program.h"
@@ -16,12 +17,18 @@ class Executable {
   /// Of a graph that has been through all that already.
   explicit Executable(Graph graph);
 
+  /// A copy that reads its weights in these precisions, one for each input.
+  Executable(const Executable& original, std::span<const Precision> precisions);
+
+  /// The inputs that it does read in fewer bits.
+  const std::vector<size_t>& narrowed() const { return narrowed_; }
   const Program& program() const { return program_; }
   const Fusions& fusions() const { return fusions_; }
   PlanCache& plans() const { return plans_; }
 
  private:
   Fusions fusions_;
+  std::vector<size_t> narrowed_;
   Program program_;
   mutable PlanCache plans_;
 };

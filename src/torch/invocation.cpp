@@ -69,6 +69,7 @@ void Invocation::add(Number number) {
 }
 
 void Invocation::prepare(Ledger& ledger) {
+  executable_ = ledger.variant(executable_, tensors_);
   plan_ = executable_->plans().plan_for(actuals_);
   host_.resize(plan_->buffer_count);
   profile_ = ledger.profile;

@@ -39,6 +39,44 @@ std::shared_ptr<const Weights>& Ledger::weights(const std::shared_ptr<const Exec
   return kept_.emplace_back(Kept{executable, first.getWeakStorageImpl(), nullptr}).weights;
 }
 
+void Ledger::set_precisions(const std::vector<std::pair<at::Tensor, Precision>>& precisions) {
+  choices_.clear();
+  variants_.clear();
+  executables_.clear();
+  kept_.clear();
+  for (const auto& [parameter, precision] : precisions)
+    choices_[parameter.unsafeGetTensorImpl()] = {parameter, precision};
+}
+
+bool Ledger::has_narrowed(const at::Tensor& parameter) const {
+  const auto found = choices_.find(parameter.unsafeGetTensorImpl());
+  return found != choices_.end() && found->second.is_used;
+}
+
+std::shared_ptr<const Executable> Ledger::variant(
+    const std::shared_ptr<const Executable>& executable,
+    std::span<const at::Tensor* const> inputs) {
+  if (choices_.empty()) return executable;
+  thread_local std::vector<Precision> precisions;
+  precisions.clear();
+  for (const at::Tensor* input : inputs) {
+    const auto found = choices_.find(input != nullptr ? input->unsafeGetTensorImpl() : nullptr);
+    precisions.push_back(found != choices_.end() ? found->second.precision : Precision::full);
+  }
+  auto known = std::ranges::find_if(variants_, [&](const Variant& each) {
+    return same(each.original, executable) && each.precisions == precisions;
+  });
+  if (known == variants_.end()) {
+    std::erase_if(variants_, [](const Variant& each) { return each.original.expired(); });
+    known = variants_.insert(
+        variants_.end(),
+        {executable, precisions, std::make_shared<const Executable>(*executable, precisions)});
+  }
+  for (const size_t input : known->executable->narrowed())
+    choices_.at(inputs[input]->unsafeGetTensorImpl()).is_used = true;
+  return known->executable;
+}
+
 int64_t Ledger::weight_bytes() const {
   int64_t total = 0;
   for (const Kept& kept : kept_) total += kept.weights ? kept.weights->bytes() : 0;

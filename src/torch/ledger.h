@@ -1,10 +1,11 @@
 #pragma once
 
-#include <c10/core/Storage.h>
+#include <ATen/core/Tensor.h>
 
 #include <map>
 #include <memory>
 #include <string>
+#include <unordered_map>
 #include <vector>
 
 #include "runtime/profile.h"
@@ -32,6 +33,14 @@ class Ledger {
                                           const c10::Storage& first);
   int64_t weight_bytes() const;
 
+  /// From now on, these parameters are to be read in fewer bits, and no others.
+  void set_precisions(const std::vector<std::pair<at::Tensor, Precision>>& precisions);
+  /// Whether a program has read this parameter so.
+  bool has_narrowed(const at::Tensor& parameter) const;
+  /// What to run in place of `executable` on these inputs, of which numbers are null.
+  std::shared_ptr<const Executable> variant(const std::shared_ptr<const Executable>& executable,
+                                            std::span<const at::Tensor* const> inputs);
+
  private:
   struct Kept {
     std::weak_ptr<const Executable> executable;
@@ -39,6 +48,20 @@ class Ledger {
     std::shared_ptr<const Weights> weights;
   };
 
+  struct Choice {
+    at::Tensor parameter;  // Keeps the address from being reused.
+    Precision precision;
+    bool is_used = false;
+  };
+
+  struct Variant {
+    std::weak_ptr<const Executable> original;
+    std::vector<Precision> precisions;
+    std::shared_ptr<const Executable> executable;
+  };
+
+  std::unordered_map<const c10::TensorImpl*, Choice> choices_;
+  std::vector<Variant> variants_;
   std::vector<std::weak_ptr<const Executable>> executables_;
   std::vector<Kept> kept_;
 };

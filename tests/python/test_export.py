@@ -155,7 +155,10 @@ def test_feature_transforms_are_shipped(path, rows):
 
 def test_a_program_of_torch_export(path, tmp_path):
     model, rows = Net().eval(), torch.export.Dim("rows", max=40)
-    even, program = (torch.export.export(model, (torch.randn(6, 4),), dynamic_shapes=({0: size},)) for size in (2 * rows, rows))
+    even, program = (
+        torch.export.export(model, (torch.randn(6, 4),), dynamic_shapes=({0: size},))
+        for size in (2 * rows, rows)
+    )
     torch.export.save(program, tmp_path / "a.pt2")
     for each, refused in ((even, (7, 82)), (torch.export.load(tmp_path / "a.pt2"), (41,))):
         strop.export(each, path)

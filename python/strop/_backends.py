@@ -1,0 +1,128 @@
+"""The backends that `strop.tune` chooses among, and the interface for adding one."""
+
+import abc
+import copy
+import io
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from strop import _private
+
+Call = Callable[..., Sequence[Tensor]]
+
+
+class Backend(abc.ABC):
+    """Runs the graphs that are captured from a part of a model.
+
+    Capture, guards and fallback stay with Strop, so the model stays the same model: what is built
+    is only called while its weights and assumptions hold, and the engine runs every other call.
+    """
+
+    name: str
+
+    @abc.abstractmethod
+    def build(self, module: nn.Module, example: tuple[Tensor, ...], dynamic_shapes: Any) -> Call:
+        """Returns something to call in place of `module`, from any thread.
+
+        `module` takes tensors, returns a tuple of new tensors, changes nothing, and has its own
+        copy of the weights. `dynamic_shapes`, as `torch.export` takes it, has the sizes that vary.
+        """
+
+
+_registered: dict[str, Backend] = {}
+
+
+def register_backend(backend: Backend) -> None:
+    """Makes it known by its name, to `strop.tune` and to `strop.load`."""
+    if not isinstance(backend, Backend) or not isinstance(getattr(backend, "name", None), str):
+        raise TypeError(f"expected an instance of strop.Backend that has a name, not {backend!r}")
+    if backend.name in OWN or (backend.name in PEERS and backend is not PEERS[backend.name]):
+        raise ValueError(f"the name '{backend.name}' is taken")
+    _registered[backend.name] = backend
+
+
+class _Inductor(Backend):
+    name = "inductor"
+
+    def build(self, module: nn.Module, example: tuple[Tensor, ...], dynamic_shapes: Any) -> Call:
+        example = copy.deepcopy(example)
+        for x, dims in zip(example, dynamic_shapes[0], strict=True):
+            _private.mark_varying(x, list(dims))
+        return _private.frozen_by_inductor(module, example)
+
+
+class _OnnxRuntime(Backend):
+    name = "onnxruntime"
+
+    def build(self, module: nn.Module, example: tuple[Tensor, ...], dynamic_shapes: Any) -> Call:
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+        import onnx
+        import onnxruntime
+
+        program = torch.onnx.export(module, example, dynamic_shapes=dynamic_shapes, verbose=False)
+        assert program is not None
+        onnx.save(program.model_proto, file := io.BytesIO())
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = torch.get_num_threads()
+        options.log_severity_level = 4
+        # Its threads would otherwise go on spinning while torch's work.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        session = onnxruntime.InferenceSession(file.getvalue(), options, ["CPUExecutionProvider"])
+        names = [each.name for each in session.get_inputs()]
+
+        def call(*inputs: Tensor) -> list[Tensor]:
+            feed = {name: x.clone().numpy() for name, x in zip(names, inputs, strict=True)}
+            return [torch.from_numpy(result) for result in session.run(None, feed)]
+
+        return call
+
+
+class _OpenVino(Backend):
+    name = "openvino"
+
+    def build(self, module: nn.Module, example: tuple[Tensor, ...], dynamic_shapes: Any) -> Call:
+        os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
+        import openvino
+
+        program = torch.export.export(module, example, dynamic_shapes=dynamic_shapes)
+        shapes = [
+            [-1 if d in dims else n for d, n in enumerate(x.shape)]
+            for x, dims in zip(example, dynamic_shapes[0], strict=True)
+        ]
+        settings = {
+            "PERFORMANCE_HINT": "LATENCY",
+            "INFERENCE_PRECISION_HINT": "f32",
+            "INFERENCE_NUM_THREADS": torch.get_num_threads(),
+            "ENABLE_CPU_PINNING": False,
+        }
+        converted = openvino.convert_model(
+            program, input=[openvino.PartialShape(each) for each in shapes]
+        )
+        compiled = openvino.Core().compile_model(converted, "CPU", settings)
+        idle: list[Any] = []
+
+        def call(*inputs: Tensor) -> list[Tensor]:
+            try:
+                request = idle.pop()
+            except IndexError:
+                request = compiled.create_infer_request()
+            results = request.infer(
+                [x.clone().numpy() for x in inputs], share_inputs=True
+            ).to_tuple()
+            idle.append(request)
+            return [torch.from_numpy(result) for result in results]
+
+        return call
+
+
+OWN = ("eager", "strop", "strop-bf16", "strop-int8")
+# By how long they take to build.
+PEERS: dict[str, Backend] = {each.name: each for each in (_OpenVino(), _OnnxRuntime(), _Inductor())}
+
+
+def backend_named(name: str) -> Backend | None:
+    return _registered.get(name) or PEERS.get(name)

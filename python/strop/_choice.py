@@ -1,0 +1,166 @@
+"""A tuning choice: installing it on a part, and carrying it in a file."""
+
+import platform
+import re
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from strop import _private
+from strop._backends import OWN, backend_named
+from strop._compile import CompiledCall
+from strop._delegate import Delegate
+from strop._native import native
+from strop._paths import joined
+from strop._wrappers import plain_trees
+
+_LEAST_CHECK = 1e-4  # For a graph's own results, where a user's metric judged the model's.
+
+
+@dataclass
+class Choice:
+    backend: str
+    layers: dict[str, str] = field(default_factory=dict)  # Precisions, by the weights' plain names.
+    delegate: Delegate | None = None
+    tolerance: float = 0
+    seals: native.Seals | None = None
+    checksum: int = 0
+
+    def check(self, hook: CompiledCall) -> None:
+        """Before each call. A lossy choice was only checked on the weights that it was made for."""
+        if self.seals is not None and not self.seals.hold():
+            lossy = self.backend
+            self.backend, self.layers, self.seals = "strop", {}, None
+            hook.ledger.set_precisions([])
+            module = type(hook.policy.module()).__name__
+            warnings.warn(
+                f"the weights of a {module} have changed since it was tuned, so it returns from {lossy} to fp32",
+                stacklevel=4,
+            )
+
+
+def hardware() -> str:
+    """The kind of processor, which is what a choice of speed depends on."""
+    info = Path("/proc/cpuinfo")
+    names = re.findall(
+        r"^(?:model name|CPU part)\s*: (.*)", info.read_text() if info.exists() else "", re.M
+    )
+    return " ".join([platform.machine(), *names[:1], torch.backends.cpu.get_cpu_capability()])
+
+
+def seals_of(part: nn.Module) -> native.Seals:
+    """Buffers that change as the model runs are not weights, so only parameters count."""
+    seals = native.Seals()
+    for module in part.modules():
+        children, parameters = _private.children_of(module), _private.parameters_of(module)
+        for name in children:
+            seals.pin(children, name)
+        for name, parameter in parameters.items():
+            if parameter is not None:
+                seals.add(parameters, name, True)
+    return seals
+
+
+def plain_parameters(part: nn.Module) -> dict[str, nn.Parameter]:
+    with plain_trees([part]) as (root,):
+        return dict(root.named_parameters())
+
+
+def hook_for(part: nn.Module, choice: Choice) -> CompiledCall | None:
+    """What to call the part through. It is not installed yet."""
+    if choice.backend == "eager":
+        return None
+    hook = CompiledCall(part)
+    hook.choice, hook.delegate = choice, choice.delegate
+    set_layers(part, hook, choice.layers)
+    return hook
+
+
+def set_layers(part: nn.Module, hook: CompiledCall, layers: Mapping[str, str]) -> None:
+    parameters = plain_parameters(part) if layers else {}
+    hook.ledger.set_precisions(
+        [(parameters[name], precision) for name, precision in layers.items()]
+    )
+    hook.choice.layers = dict(layers)
+
+
+def seal(part: nn.Module, choice: Choice) -> None:
+    """Ends the tuning of a part."""
+    if choice.layers:
+        choice.seals = seals_of(part)
+        choice.checksum = choice.seals.checksum()
+    if choice.delegate is not None:
+        choice.delegate.is_open = False
+
+
+def choices_in(root: nn.Module) -> Iterator[tuple[str, Choice]]:
+    """Those that still hold, by dotted path."""
+    for path, module in root.named_modules():
+        hook = _private.call_hook(module)
+        if isinstance(hook, CompiledCall) and hook.choice is not None:
+            hook.choice.check(hook)
+            yield path, hook.choice
+
+
+def describe_choices(root: nn.Module) -> dict[str, Any]:
+    return {
+        path: {
+            "backend": choice.backend,
+            "layers": choice.layers,
+            "checksum": choice.checksum,
+            "builds": choice.delegate.builds if choice.delegate is not None else 0,
+            "tolerance": choice.tolerance,
+            "hardware": hardware(),
+        }
+        for path, choice in choices_in(root)
+    }
+
+
+def _restored(part: nn.Module, saved: Mapping[str, Any]) -> tuple[Choice, str]:
+    """The choice, or the nearest that is right here and the reason."""
+    name, layers, plain = saved["backend"], dict(saved["layers"]), Choice("strop")
+    moved = (
+        ""
+        if saved["hardware"] == hardware()
+        else f"it was tuned on {saved['hardware']}, and this is {hardware()}"
+    )
+    if name in OWN:
+        choice = Choice(name, layers, tolerance=saved["tolerance"])
+        seal(part, choice)
+        if layers and not all(p.is_cpu for p in part.parameters()):
+            return plain, f"{name} needs the whole part on the CPU"
+        if layers and (
+            choice.checksum != saved["checksum"]
+            or not layers.keys() <= plain_parameters(part).keys()
+        ):
+            return plain, f"{name} was checked on other weights"
+        return choice, moved and f"{moved}, so another choice may be faster"
+    backend = backend_named(name)
+    if backend is None or moved:
+        return plain, moved or f"there is no backend '{name}' here; see strop.register_backend"
+    delegate = Delegate(backend, saved["builds"], max(saved["tolerance"], _LEAST_CHECK))
+    return Choice(name, delegate=delegate, tolerance=saved["tolerance"]), ""
+
+
+def restore_choices(root: nn.Module, prefix: str, saved: Mapping[str, Any]) -> None:
+    """After the weights have been loaded. It never fails: plain eager is right too."""
+    modules = dict(root.named_modules(remove_duplicate=False))
+    for path, facts in saved.items():
+        part = modules.get(path)
+        if part is None or any(p.is_meta for p in part.parameters()):
+            continue
+        try:
+            choice, remark = _restored(part, facts)
+            _private.set_call_hook(part, hook_for(part, choice))
+        except (KeyError, TypeError, ValueError, native.Failure) as error:
+            choice, remark = Choice("eager"), f"its saved choice is not valid: {error!r}"
+        if remark:
+            warnings.warn(
+                f"'{joined(prefix, path) or '(root)'}' runs on {choice.backend}: {remark}",
+                stacklevel=4,
+            )

@@ -1,0 +1,61 @@
+"""How far a model's outputs are from eager's."""
+
+import math
+import numbers
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from strop._native import native
+
+
+def _leaves(value: Any, seen: set[int]) -> Iterator[Any]:
+    if isinstance(value, Tensor | numbers.Number | str | bytes) or value is None:
+        yield value
+    elif hasattr(value, "__array_interface__"):  # Arrays and images.
+        import numpy
+
+        array = numpy.array(value)
+        yield torch.from_numpy(array) if array.dtype.kind in "biufc" else array.tolist()
+    elif id(value) not in seen and not isinstance(value, nn.Module | type):
+        seen.add(id(value))
+        parts = (
+            value if isinstance(value, Mapping | list | tuple) else getattr(value, "__dict__", {})
+        )
+        yield len(parts)
+        for part in parts.values() if isinstance(parts, Mapping) else parts:
+            yield from _leaves(part, seen)
+
+
+def outputs_of(result: Any) -> list[Any]:
+    """Each tensor and array is an output, and so are all of Python's floats together."""
+    leaves = list(_leaves(result, set()))
+    floats = torch.tensor([x for x in leaves if isinstance(x, float)], dtype=torch.float64)
+    return [x for x in leaves if not isinstance(x, float)] + [floats]
+
+
+def _error(actual: Any, expected: Any) -> float:
+    if not (isinstance(actual, Tensor) and isinstance(expected, Tensor)):
+        return 0 if type(actual) is type(expected) and actual == expected else math.inf
+    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+        return math.inf
+    if expected.is_complex():
+        return native.relative_error(torch.view_as_real(actual), torch.view_as_real(expected))
+    if expected.is_floating_point():
+        return native.relative_error(actual, expected)
+    return 0 if torch.equal(actual, expected) else math.inf  # One id is no nearer than another.
+
+
+def relative_error(actual: Any, expected: Any) -> float:
+    """The largest relative L2 error of any output. What is not floating-point must be equal."""
+    found, wanted = outputs_of(actual), outputs_of(expected)
+    return max(map(_error, found, wanted)) if len(found) == len(wanted) else math.inf
+
+
+def has_outputs(result: Any) -> bool:
+    parts = list(_leaves(result, set()))
+    return any(not isinstance(x, int | None) for x in parts) or isinstance(
+        result, int | list | tuple
+    )
