@@ -41,7 +41,10 @@ def batches(size: int, count: int) -> list[tuple[Tensor, Tensor]]:
     sentences = sorted(set(re.findall(r"(?<=\. )[A-Z][\w ,’'()-]{15,400}\.(?= )", text)))  # noqa: RUF001
     random.Random(0).shuffle(sentences)
     tokenize = AutoTokenizer.from_pretrained(NAME)
-    tokens = [tokenize(sentences[i * size :][:size], padding=True, return_tensors="pt") for i in range(count)]
+    tokens = [
+        tokenize(sentences[i * size :][:size], padding=True, return_tensors="pt")
+        for i in range(count)
+    ]
     return [(each["input_ids"], each["attention_mask"]) for each in tokens]
 
 
@@ -54,13 +57,18 @@ def onnx_runtime(model: nn.Module, folder: Path) -> dict[str, tuple[Call, int]]:
     from onnxruntime.transformers.optimizer import optimize_model
 
     sizes = {0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC}
-    exported = torch.onnx.export(model, batches(2, 1)[0], dynamic_shapes=(sizes, sizes), verbose=False)
-    fused = optimize_model(exported.model_proto, "bert", num_heads=12, hidden_size=384).model
+    exported = torch.onnx.export(
+        model, batches(2, 1)[0], dynamic_shapes=(sizes, sizes), verbose=False
+    )
+    exported.save(folder / "fp32", external_data=False)
+    fused = optimize_model(str(folder / "fp32"), "bert", num_heads=12, hidden_size=384).model
     del fused.graph.value_info[:]
     onnx.save(fused, folder / "fp32")
     floats = {"DefaultTensorType": onnx.TensorProto.FLOAT}
     quantize_dynamic(folder / "fp32", folder / "int8", extra_options=floats)
-    quantize_dynamic(folder / "fp32", folder / "int8, per channel", per_channel=True, extra_options=floats)
+    quantize_dynamic(
+        folder / "fp32", folder / "int8, per channel", per_channel=True, extra_options=floats
+    )
 
     def opened(path: Path) -> tuple[Call, int]:
         options = onnxruntime.SessionOptions()
@@ -68,14 +76,18 @@ def onnx_runtime(model: nn.Module, folder: Path) -> dict[str, tuple[Call, int]]:
         session = onnxruntime.InferenceSession(path, options)
 
         def call(ids: Tensor, mask: Tensor) -> Tensor:
-            return torch.from_numpy(session.run(None, {"ids": ids.numpy(), "mask": mask.numpy()})[0])
+            return torch.from_numpy(
+                session.run(None, {"ids": ids.numpy(), "mask": mask.numpy()})[0]
+            )
 
         return call, path.stat().st_size
 
     return {f"ONNX Runtime {path.name}": opened(path) for path in sorted(folder.iterdir())}
 
 
-def tuned(model: nn.Module, data: list[tuple[Tensor, Tensor]], tolerance: float) -> tuple[str, tuple[Call, int]]:
+def tuned(
+    model: nn.Module, data: list[tuple[Tensor, Tensor]], tolerance: float
+) -> tuple[str, tuple[Call, int]]:
     """Its size is that of the weights that it reads."""
     model = copy.deepcopy(model)
     part = strop.tune(model, data, tolerance, ["strop", "strop-bf16", "strop-int8"]).parts[""]
@@ -109,10 +121,16 @@ def main() -> None:
             results = [call(*each) for each in measured]
             times[name].append((time.perf_counter() - start) / len(measured))
             errors[name] = ((torch.cat(results) - expected).norm() / expected.norm()).item()
-    print("| | ms a call | Against ONNX Runtime int8 | Error | Weights (MB) |\n|---|---:|---:|---:|---:|")
+    print(
+        "| | ms a call | Against ONNX Runtime int8 | Error | Weights (MB) |\n|---|---:|---:|---:|---:|"
+    )
     for name, (_, size) in contestants.items():
-        ratio = statistics.median(a / b for a, b in zip(times["ONNX Runtime int8"], times[name], strict=True))
-        print(f"| {name} | {statistics.median(times[name]) * 1e3:.1f} | {ratio:.2f}x | {errors[name]:.1e} | {size / 1e6:.0f} |")
+        ratio = statistics.median(
+            a / b for a, b in zip(times["ONNX Runtime int8"], times[name], strict=True)
+        )
+        print(
+            f"| {name} | {statistics.median(times[name]) * 1e3:.1f} | {ratio:.2f}x | {errors[name]:.1e} | {size / 1e6:.0f} |"
+        )
 
 
 if __name__ == "__main__":

@@ -16,7 +16,12 @@ def seconds(call: Callable[[], Tensor]) -> float:
     return (time.perf_counter() - start) / 5
 
 
-def compare(model: nn.Module, compiled: Callable[[], Tensor], eager: Callable[[], Tensor], tolerance: float = 1e-4) -> None:
+def compare(
+    model: nn.Module,
+    compiled: Callable[[], Tensor],
+    eager: Callable[[], Tensor],
+    tolerance: float = 1e-4,
+) -> None:
     error = ((compiled() - eager()).norm() / eager().norm()).item()
     rounds = [(seconds(eager), seconds(compiled)) for _ in range(9)]
     slow, fast = (statistics.median(times) * 1e3 for times in zip(*rounds, strict=True))

@@ -232,6 +232,7 @@ def load(
     modules = dict(_state.modules_in(state))
     with (
         _files.refusing(os.fspath(path)),
+        _state.collector_paused(),
         plain_trees(modules.values()) as roots,
         torch.no_grad(),
         ExitStack() as undo,

@@ -110,7 +110,7 @@ def save(state: Any, path: PathLike) -> None:
     """
     _state.check_state(state, "save")
     modules = dict(_state.modules_in(state))
-    with plain_trees(modules.values()) as roots:
+    with _state.collector_paused(), plain_trees(modules.values()) as roots:
         collector = Collector(dict(zip(modules, roots, strict=True)))
         tree = collector.add(state)
-    collector.write(os.fspath(path), tree, {})
+        collector.write(os.fspath(path), tree, {})

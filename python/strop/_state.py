@@ -1,5 +1,7 @@
 """What a user's state is made of: modules, optimizers, other things with state, and values."""
 
+import contextlib
+import gc
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -7,6 +9,18 @@ import torch
 from torch import nn
 
 from strop._paths import joined
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """Objects are made for each tensor, and Python's collector would walk the model again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def has_state(value: Any) -> bool:

@@ -1,6 +1,7 @@
 #include "base/layout.h"
 
 #include <algorithm>
+#include <array>
 #include <numeric>
 
 #include "base/error.h"
@@ -37,7 +38,11 @@ Layout Layout::contiguous(const Dims& sizes) { return dense(sizes, natural_order
 int64_t Layout::extent() const {
   if (count() == 0) return 0;
   int64_t last = 0;
-  for (size_t d = 0; d < rank(); ++d) last += (sizes[d] - 1) * strides[d];
+  for (size_t d = 0; d < rank(); ++d) {
+    const int64_t reach = product(std::array{sizes[d] - 1, strides[d]});
+    require(reach < INT64_MAX / 2 - last, "the strides ", strides, " reach too far");
+    last += reach;
+  }
   return last + 1;
 }
 

@@ -55,7 +55,7 @@ constexpr auto kOperators = std::to_array<Operator>({
     {"max", 0, [](I a, I b) -> Number { return std::max(a, b); }, [](double a, double b) -> Number { return std::max(a, b); }},
     {"min", 0, [](I a, I b) -> Number { return std::min(a, b); }, [](double a, double b) -> Number { return std::min(a, b); }},
     {"floordiv", 2, [](I a, I b) -> Number { return floor_div(a, b); }, nullptr},
-    {"mod", 2, [](I a, I b) -> Number { return add(a, multiply(-floor_div(a, b), b)); }, nullptr},
+    {"mod", 2, [](I a, I b) -> Number { return add(a, multiply(-1, multiply(floor_div(a, b), b))); }, nullptr},
     {"div", 2, nullptr, [](double a, double b) -> Number { require(b != 0, "division by zero"); return a / b; }},
     {"pow", 2, power, [](double a, double b) -> Number { return std::pow(a, b); }},
     {"eq", 2, [](I a, I b) -> Number { return I{a == b}; }, [](double a, double b) -> Number { return I{a == b}; }},

@@ -24,6 +24,8 @@ inline kernels::Window window_of(const Planning& planning, const Node& node, con
                                 planning.integer(node["padding"][side])};
     require(result.size > 0 && result.stride > 0 && result.dilation > 0 && result.padding >= 0,
             "a window's size, stride and dilation must be positive, and its padding not negative");
+    require(std::max({result.size, result.stride, result.dilation, result.padding}) <= 1 << 20,
+            "a window's size, stride, dilation or padding is too large");
     return result;
   };
   return {in.sizes[0], in.sizes[1], slide(0), slide(1)};

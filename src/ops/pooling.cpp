@@ -33,6 +33,7 @@ class Interpolation {
   Interpolation(const Node& node, int64_t in, int64_t out)
       : mode_(node["mode"].text()), corners_(node["align_corners"].flag()), in_(in), out_(out) {
     const double factor = node["factor"].none() ? 0 : node["factor"].real();
+    require(!(factor > 0 && factor < 0x1p-20), "the factor ", factor, " is too small");
     if (corners_) {
       scale_ = out > 1 ? static_cast<float>(in - 1) / static_cast<float>(out - 1) : 0;
     } else {

@@ -47,7 +47,8 @@ void emit_products(Planning& planning, const Tensor& x, const std::vector<Produc
   int64_t scratch = 0;
   for (const Product& each : products) {
     const int64_t cols = each.weight.expect(DType::f32, 2).sizes[1];
-    require(each.weight.sizes[0] == depth && each.out.expect(DType::f32).count() == rows * cols,
+    require(each.weight.sizes[0] == depth &&
+                each.out.expect(DType::f32).count() == product(std::array{rows, cols}),
             "cannot multiply ", x.sizes, " by ", each.weight.sizes, " to get ", each.out.sizes);
     cycles += static_cast<double>((rows + 2) * cols) *
               (static_cast<double>(depth) / 16 + each.epilogue.cycles());

@@ -40,6 +40,7 @@ void reduce(Planning& p, const Node& node) {
 /// locate(x, dim, kind): the position of the first "max" or "min".
 void locate(Planning& p, const Node& node) {
   const Along along(p, p.read(node["x"]), {node["dim"].integer()});
+  require(node["kind"].text() != "sum", "a sum has no position");
   const Address out = along.result(p, node.result(), 1).expect(DType::i64).address;
   emit_typed(p, along.x,
              [kind = kind_of(node, along), axis = along.axis, out](const Call& call, auto* x) {

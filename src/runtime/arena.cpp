@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/error.h"
 #include "base/layout.h"
 #include "base/memory.h"
 
@@ -23,6 +24,7 @@ ArenaLayout lay_out_arena(std::span<const Lifetime> lifetimes) {
     auto next = live.begin();
     for (; next != live.end() && next->begin - begin < bytes; ++next) begin = next->end;
     live.insert(next, {begin, begin + bytes, lifetime.last});
+    require(begin < 256 * kMaxElements, "the intermediates are too large");
     layout.offsets.push_back(begin);
     layout.bytes = std::max(layout.bytes, begin + bytes);
   }

@@ -38,7 +38,7 @@ Tensor Evaluator::read(const Value* value) {
 }
 
 Tensor Evaluator::allocate(DType dtype, Layout layout) {
-  const auto memory = std::make_shared<const Memory>(layout.count() * size_of(dtype));
+  const auto memory = std::make_shared<const Memory>(product(Dims{layout.count(), size_of(dtype)}));
   return adopt(dtype, std::move(layout), memory->data(), memory);
 }
 
@@ -52,7 +52,7 @@ void Evaluator::emit(Kernel kernel, double cycles, int64_t scratch_bytes) {
 }
 
 bool is_static(const Node& node) {
-  bool fixed = !node.is_foreign() && !node.has_effects;
+  bool fixed = !node.is_foreign() && !node.has_effects && node.bindings.empty();
   const auto check = [&](const Expr& expr) { fixed = fixed && expr.symbols_needed() == 0; };
   for (const auto& entry : node.arguments()) entry.second.for_each<Expr>(check);
   for (const auto& values : {node.inputs(), node.results}) {

@@ -90,6 +90,8 @@ class Planner final : private Planning {
   }
 
   Tensor allocate(DType dtype, Layout layout) override {
+    require(layout.count() <= kMaxElements, "a tensor of the sizes ", layout.sizes,
+            " is too large");
     const int buffer = add_buffer(Home::arena, product(Dims{layout.count(), size_of(dtype)}));
     return {std::move(layout), dtype, {buffer, 0}};
   }
@@ -212,6 +214,8 @@ class Planner final : private Planning {
     Tensor tensor;
     if (value->is_opaque() || is_input) {
       tensor = read(value);
+      const Home home = buffers_[tensor.address.buffer].home;
+      require(home == Home::caller || home == Home::late, "a result is not where it is said to be");
     } else if (storage != nullptr && shared_.contains(storage->integer())) {
       tensor = shared_[storage->integer()];
     } else {
@@ -245,8 +249,8 @@ class Planner final : private Planning {
         continue;
       }
       if (buffer.home == Home::host)
-        plan_.steps[buffer.life.first].allocations.emplace_back(i, buffer.life.bytes);
-      if (!buffer.is_output) plan_.steps[buffer.life.last].releases.push_back(i);
+        plan_.steps.at(buffer.life.first).allocations.emplace_back(i, buffer.life.bytes);
+      if (!buffer.is_output) plan_.steps.at(buffer.life.last).releases.push_back(i);
     }
     const ArenaLayout arena = lay_out_arena(lifetimes);
     for (size_t i = 0; i < lifetimes.size(); ++i) plan_.in_arena[i].place = arena.offsets[i];

@@ -80,7 +80,11 @@ void run_program(Graph graph) {
 }
 
 void read(std::string_view text) {
-  if (!text.starts_with("{\"")) return void(header_in(text));
+  if (!text.starts_with("{\"")) {
+    auto header = header_in(text);
+    const std::string program = header ? header->metadata[engine::Package::kKey] : "";
+    return program.starts_with("{\"") ? read(program) : void();
+  }
   if (text.find("\"programs\"") == std::string_view::npos) return void(features::Pipeline(text));
   auto package = engine::Package::parse(
       text, [](const std::string&) -> std::shared_ptr<const Memory> { fail(); });

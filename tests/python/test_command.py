@@ -115,7 +115,7 @@ def test_the_example_project_builds_against_the_installed_package(tmp_path):
     assert os.path.getsize(Path(strop.cmake_prefix_path, "lib/libstrop_engine.so")) < 10e6
 
 
-@pytest.mark.parametrize("name", ["images", "text", "ranking"])
+@pytest.mark.parametrize("name", ["images", "text", "ranking", "narrow"])
 def test_files_of_format_one_still_open(name):
     path = ROOT / "tests/data/format-1" / name
     results = strop.open(f"{path}.safetensors")(**load_file(f"{path}.input.safetensors"))

@@ -9,11 +9,11 @@ import warnings
 
 import pytest
 import torch
-from oracle import assert_same
-from states import Net, assert_equal_states
 from torch import nn
 
 import strop
+from oracle import assert_same
+from states import Net, assert_equal_states
 
 
 def mlp():
@@ -105,12 +105,19 @@ def test_a_backend_that_fails_is_missing_or_is_slow_is_passed_over():
         Counting("slow", lambda y, _: time.sleep(0.01) or y),
     ]
     report = strop.tune(mlp(), ids(), backends=backends, budget_s=20)
-    assert outcomes(report) == {"eager": "chosen", "broken": "failed", "absent": "skipped", "slow": "passed"}
+    assert outcomes(report) == {
+        "eager": "chosen",
+        "broken": "failed",
+        "absent": "skipped",
+        "slow": "passed",
+    }
 
 
 def test_the_budget_stops_a_backend_and_ctrl_c_leaves_a_working_model():
     model = mlp()
-    report = strop.tune(model, ids(), backends=[Counting("stuck", lambda *_: time.sleep(3600))], budget_s=3)
+    report = strop.tune(
+        model, ids(), backends=[Counting("stuck", lambda *_: time.sleep(3600))], budget_s=3
+    )
     assert report.parts[""].candidates[1].reason == "the budget ran out"
 
     def interrupt(*_):
@@ -149,7 +156,9 @@ def test_the_peers(name):
     if name != "inductor":
         pytest.importorskip(name)
     model = mlp()
-    report = strop.tune(model, [torch.randint(2000, (3, 5)) for _ in range(2)], backends=name, budget_s=600)
+    report = strop.tune(
+        model, [torch.randint(2000, (3, 5)) for _ in range(2)], backends=name, budget_s=600
+    )
     assert report.choices == {"": name}, report
     assert error(model, torch.randint(2000, (3, 5))) < 1e-5
 
@@ -179,7 +188,9 @@ def test_a_sensitive_layer_stays_in_fp32():
 
 
 def test_a_metric_replaces_the_error():
-    report = strop.tune(mlp(), ids(), 0, "strop-int8", metric=lambda a, b: float(a.shape != b.shape))
+    report = strop.tune(
+        mlp(), ids(), 0, "strop-int8", metric=lambda a, b: float(a.shape != b.shape)
+    )
     assert report.choices == {"": "strop-int8"}
 
 
@@ -193,20 +204,30 @@ def test_the_children_of_what_cannot_be_captured_are_tuned():
         def forward(self, x):
             return self.blocks[0](x)
 
-    assert strop.tune(Opaque(), ids(), backends="strop").choices == {"": "eager", "blocks.0": "strop"}
+    assert strop.tune(Opaque(), ids(), backends="strop").choices == {
+        "": "eager",
+        "blocks.0": "strop",
+    }
 
 
 def test_objectives():
     model = nn.Sequential(*(nn.ReLU() for _ in range(300)))  # The engine is many times as fast.
     later = Counting("later")
-    first = strop.tune(model, [torch.randn(1, 8)] * 2, backends=["strop", later], objective="first", budget_s=60)
+    first = strop.tune(
+        model, [torch.randn(1, 8)] * 2, backends=["strop", later], objective="first", budget_s=60
+    )
     assert (first.choices, later.calls) == ({"": "strop"}, 0)
 
     def slow_when_large(x):
         time.sleep(0.002 if len(x) <= 4 else 0.3)
         return model(x)
 
-    options = {"backends": "eager", "objective": "throughput", "max_latency_s": 0.25, "budget_s": 60}
+    options = {
+        "backends": "eager",
+        "objective": "throughput",
+        "max_latency_s": 0.25,
+        "budget_s": 60,
+    }
     report = strop.tune(slow_when_large, [torch.randn(2, 8)], **options)
     assert list(report.seconds_by_batch) == [1, 2, 4, 8]
     assert report.batch_size in (2, 4)
@@ -258,7 +279,9 @@ def test_the_report_as_a_table_json_and_a_page(tmp_path):
     name = "<script>x"
     model = nn.Sequential()
     model.add_module(name, mlp())
-    report = strop.tune(model, ids(), backends=["strop", Counting(name, lambda y, _: y * torch.nan)], budget_s=15)
+    report = strop.tune(
+        model, ids(), backends=["strop", Counting(name, lambda y, _: y * torch.nan)], budget_s=15
+    )
     assert "rejected" in repr(report)
     report.write_json(tmp_path / "a.json")
     facts = json.loads((tmp_path / "a.json").read_text(), parse_constant=pytest.fail)
@@ -285,7 +308,12 @@ print(__name__, sys.argv[1:], strop.explain(model).engine_calls > 0)
 @pytest.mark.parametrize("flags", [[], ["--tune", "--budget", "8"]])
 def test_a_script_runs_unchanged(tmp_path, flags):
     (tmp_path / "serve.py").write_text(SCRIPT)
-    done = subprocess.run([sys.executable, "-m", "strop", *flags, tmp_path / "serve.py", "--tune"], capture_output=True, text=True, check=True)
+    done = subprocess.run(
+        [sys.executable, "-m", "strop", *flags, tmp_path / "serve.py", "--tune"],
+        capture_output=True,
+        text=True,
+        check=True,
+    )
     assert done.stdout.startswith("__main__ ['--tune']")
     assert "tuned Slow" in done.stderr if flags else done.stdout.endswith("True\n")
 

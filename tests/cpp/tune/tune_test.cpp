@@ -26,7 +26,8 @@ TEST(Tune, LayersAreBoughtByErrorOverSavingAndCutBackOnHeldOutCalls) {
   };
   const Doubles savings{100, 1, 1, 5};
   const auto always = [] { return true; };
-  EXPECT_EQ(tune::choose_layers(savings, 0.08, with(1), with(1), always), (std::vector<size_t>{1, 3}));
+  EXPECT_EQ(tune::choose_layers(savings, 0.08, with(1), with(1), always),
+            (std::vector<size_t>{1, 3}));
   EXPECT_EQ(tune::choose_layers(savings, 0.08, with(1), with(2), always), (std::vector<size_t>{1}));
 }
 
