@@ -122,14 +122,17 @@ def main() -> None:
             times[name].append((time.perf_counter() - start) / len(measured))
             errors[name] = ((torch.cat(results) - expected).norm() / expected.norm()).item()
     print(
-        "| | ms a call | Against ONNX Runtime int8 | Error | Weights (MB) |\n|---|---:|---:|---:|---:|"
+        "| | ms a call | Against ONNX Runtime int8 | Error | Weights (MB) |",
+        "|---|---:|---:|---:|---:|",
+        sep="\n",
     )
     for name, (_, size) in contestants.items():
         ratio = statistics.median(
             a / b for a, b in zip(times["ONNX Runtime int8"], times[name], strict=True)
         )
         print(
-            f"| {name} | {statistics.median(times[name]) * 1e3:.1f} | {ratio:.2f}x | {errors[name]:.1e} | {size / 1e6:.0f} |"
+            f"| {name} | {statistics.median(times[name]) * 1e3:.1f} | {ratio:.2f}x | "
+            f"{errors[name]:.1e} | {size / 1e6:.0f} |"
         )
 
 

@@ -39,7 +39,8 @@ class Choice:
             hook.ledger.set_precisions([])
             module = type(hook.policy.module()).__name__
             warnings.warn(
-                f"the weights of a {module} have changed since it was tuned, so it returns from {lossy} to fp32",
+                f"the weights of a {module} have changed since it was tuned, so it returns from "
+                f"{lossy} to fp32",
                 stacklevel=4,
             )
 

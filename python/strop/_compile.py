@@ -74,7 +74,7 @@ _private.skip_code(CompiledCall.__call__.__code__)
 
 
 def call_with(model: Callable[..., Any], call: Any) -> Any:
-    """A call is a tuple of arguments, a dict of keywords, or one argument, such as a list of text."""
+    """A call is a tuple of arguments, a dict of keywords, or one argument, such as some texts."""
     if isinstance(call, list) and call and all(isinstance(item, str) for item in call):
         return model(call)
     if isinstance(call, Mapping):

@@ -1,4 +1,4 @@
-"""What tracing sees of `strop::transforms`. The ops of single steps call it, and so need no more."""
+"""What tracing sees of `strop::transforms`. The ops of single steps call it."""
 
 import torch
 from torch import Tensor

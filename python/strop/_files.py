@@ -114,7 +114,8 @@ def _read_pickled(path: Path) -> Any:
     except pickle.UnpicklingError as error:
         cause = next((line for line in str(error).splitlines() if "GLOBAL" in line), str(error))
         raise LoadError(
-            f"torch cannot read it as weights alone, and any other way could run code: {cause.strip()}"
+            f"torch cannot read it as weights alone, and any other way could run code: "
+            f"{cause.strip()}"
         ) from None
     except Exception as error:
         raise LoadError(f"torch cannot read it, so it is truncated or damaged: {error}") from None

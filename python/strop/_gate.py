@@ -54,6 +54,12 @@ def relative_error(actual: Any, expected: Any) -> float:
     return max(map(_error, found, wanted)) if len(found) == len(wanted) else math.inf
 
 
+def is_discrete(result: Any) -> bool:
+    """Equal tokens or labels on a few calls say little about how near a lossy model is."""
+    tensors = [x for x in outputs_of(result) if isinstance(x, Tensor) and x.numel()]
+    return not any(x.is_floating_point() or x.is_complex() for x in tensors)
+
+
 def has_outputs(result: Any) -> bool:
     parts = list(_leaves(result, set()))
     return any(not isinstance(x, int | None) for x in parts) or isinstance(

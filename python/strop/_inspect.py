@@ -54,7 +54,8 @@ class Inspection:
             shapes = [" ".join(str(list(shape)) for shape in seen) for seen in each.shapes]
             more = f" and {len(shapes) - 2} more" if len(shapes) > 2 else ""
             lines.append(
-                f"{path:{width}}  {each.share:5.0%} {each.seconds * 1e3:9.2f} {each.calls:6}  {each.kind} {'; '.join(shapes[:2])}{more}"
+                f"{path:{width}}  {each.share:5.0%} {each.seconds * 1e3:9.2f} {each.calls:6}  "
+                f"{each.kind} {'; '.join(shapes[:2])}{more}"
             )
         if hidden := len(self.modules) - len(shown):
             lines.append(f"and {hidden} modules under 1%")
@@ -88,7 +89,8 @@ class Subject:
     def __init__(self, target: Callable[..., Any], data: Iterable[Any], function: str) -> None:
         if not callable(target):
             raise TypeError(
-                f"strop.{function} takes a module or something to call, not a {type(target).__name__}"
+                f"strop.{function} takes a module or something to call, not a "
+                f"{type(target).__name__}"
             )
         self.target = unwrap(target) if isinstance(target, nn.Module) else target
         self.calls = [

@@ -3,7 +3,7 @@
 import copy
 import os
 import warnings
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Mapping, MutableMapping
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
@@ -33,15 +33,17 @@ def _listed(names: list[str]) -> str:
 
 def _numbered(optimizer: torch.optim.Optimizer, saved: Any, known: dict[int, str]) -> Any:
     """The state in torch's form. Parameters are matched by name if both sides have names."""
-    groups, numbers = [], {}
+    groups = []
+    numbers: dict[Any, int] = {}
     if len(saved["param_groups"]) != len(optimizer.param_groups):
         raise ValueError(
-            f"it has {len(saved['param_groups'])} parameter groups, expected {len(optimizer.param_groups)}"
+            f"it has {len(saved['param_groups'])} parameter groups, expected "
+            f"{len(optimizer.param_groups)}"
         )
     for group, stored in zip(optimizer.param_groups, saved["param_groups"], strict=True):
         keys, names = stored["params"], [known.get(id(p)) for p in group["params"]]
         if None not in names and all(isinstance(key, str) for key in keys):
-            if strangers := sorted(set(keys) ^ set(names)):
+            if strangers := sorted(map(str, set(keys) ^ set(names))):
                 raise ValueError(
                     f"these are in a parameter group on one side only: {_listed(strangers)}"
                 )
@@ -56,7 +58,8 @@ def _numbered(optimizer: torch.optim.Optimizer, saved: Any, known: dict[int, str
                     a not in (1, b) for a, b in zip(value.shape, parameter.shape, strict=True)
                 ):
                     raise ValueError(
-                        f"{name} of '{key}' has the shape {list(value.shape)}, expected {list(parameter.shape)}"
+                        f"{name} of '{key}' has the shape {list(value.shape)}, expected "
+                        f"{list(parameter.shape)}"
                     )
         groups.append({**stored, "params": [numbers[key] for key in keys]})
     state = {numbers.get(key, key): each for key, each in saved["state"].items()}
@@ -97,7 +100,8 @@ class _Load:
                     self._values.append((target, key, saved[key]))
                 else:
                     self._errors.append(
-                        f"'{joined(path, str(key))}' is in a {type(target).__name__}, which cannot be changed"
+                        f"'{joined(path, str(key))}' is in a {type(target).__name__}, which "
+                        f"cannot be changed"
                     )
 
     def prepare(self, device_map: Any) -> None:
@@ -142,7 +146,8 @@ class _Load:
         ]
 
     def _give(self, holder: Any, saved: Any, known: dict[int, str]) -> None:
-        restore: Callable[[Any], Any]
+        restore: Any
+        backup: Any
         if isinstance(holder, torch.Generator):
             restore, backup = holder.set_state, holder.get_state()
         elif isinstance(holder, torch.optim.Optimizer):  # It replaces its state, and changes none.

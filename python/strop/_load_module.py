@@ -92,7 +92,8 @@ class ModuleLoad:
                 )
             elif tuple(source.shape) != tuple(target.shape):
                 self.errors.append(
-                    f"'{joined(self._path, key)}' has the shape {list(source.shape)}, expected {list(target.shape)}"
+                    f"'{joined(self._path, key)}' has the shape {list(source.shape)}, expected "
+                    f"{list(target.shape)}"
                 )
             else:
                 self._add_copy(key, source, target)

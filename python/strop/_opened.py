@@ -138,7 +138,7 @@ class OpenedWithExtraState(Opened, PartWithExtraState):
 
 
 def is_lossy(model: Opened) -> bool:
-    """A lossy program was only checked on the weights in its file, so it lasts until they change."""
+    """A lossy program was checked on the weights in its file, and lasts until they change."""
     seals = model._strop[-1]
     if seals is not None and not seals.hold():
         model._strop_widened = True

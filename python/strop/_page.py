@@ -9,11 +9,13 @@ from strop._tuning import COLUMNS, Part, Tuning
 
 _STYLE = """
 :root { color-scheme: light dark; --accent: #1a7f5a; --quiet: #8886; }
-body { font: 15px/1.45 system-ui, sans-serif; max-width: 56rem; margin: 2rem auto; padding: 0 1rem; }
+body { font: 15px/1.45 system-ui, sans-serif; max-width: 64rem; margin: 2rem auto; }
+html { padding: 0 1rem; }
 h2 { margin-top: 2rem; overflow-wrap: anywhere; } p { margin: .2rem 0; }
 table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums; }
 th, td { text-align: left; padding: .25rem .6rem; border-bottom: 1px solid var(--quiet); }
 td:first-child, td:last-child { overflow-wrap: anywhere; }
+td:has(.bar) { white-space: nowrap; }
 .chosen { font-weight: 600; color: var(--accent); }
 .bar { display: inline-block; height: .7rem; margin-right: .5rem; background: var(--accent); }
 svg { width: 100%; max-width: 44rem; font-size: 12px; fill: currentColor; }
@@ -32,7 +34,8 @@ def _table(head: Sequence[str], rows: Iterable[tuple[str, Sequence[str]]]) -> st
 
 
 def _text(x: float, y: float, words: str, anchor: str = "middle", kind: str = "") -> str:
-    return f'<text x="{x:.0f}" y="{y:.0f}" text-anchor="{anchor}" class="{kind}" fill="currentColor">{escape(words)}</text>'
+    place = f'x="{x:.0f}" y="{y:.0f}" text-anchor="{anchor}"'
+    return f'<text {place} class="{kind}" fill="currentColor">{escape(words)}</text>'
 
 
 def _line(x1: float, y1: float, x2: float, y2: float, kind: str = "") -> str:
@@ -73,10 +76,10 @@ def _chart(part: Part, tolerance: float) -> str:
         marks.append(
             _text(across(10.0**power), _BOTTOM + 20, "0" if power == low else f"1e{power}")
         )
-    for speed in range(0, top + 1, math.ceil(top / 6)):
+    for tick in range(0, top + 1, math.ceil(top / 6)):
         marks += [
-            _line(_LEFT, up(speed), _RIGHT, up(speed)),
-            _text(_LEFT - 8, up(speed) + 4, f"{speed}x", "end"),
+            _line(_LEFT, up(tick), _RIGHT, up(tick)),
+            _text(_LEFT - 8, up(tick) + 4, f"{tick}x", "end"),
         ]
     if 0 < tolerance < math.inf:
         marks += [
@@ -96,7 +99,8 @@ def _chart(part: Part, tolerance: float) -> str:
         marks.append(
             _text(x + 8, y, candidate.backend + " (not timed)" * (speed == 0), "start", kind)
         )
-    return f'<svg viewBox="0 0 700 300" role="img" aria-label="Speed against error">{"".join(marks)}</svg>'
+    opening = '<svg viewBox="0 0 700 300" role="img" aria-label="Speed against error">'
+    return f"{opening}{''.join(marks)}</svg>"
 
 
 def _modules(inspection: Inspection) -> str:
@@ -107,10 +111,10 @@ def _modules(inspection: Inspection) -> str:
         (
             "",
             [
-                escape(path or "(root)"),
+                escape(path or "(root)").replace(".", ".<wbr>"),
                 escape(each.kind),
                 f"{each.seconds * 1e3:.2f}",
-                f'<span class="bar" style="width:{8 * each.share:.2f}rem"></span>{each.share:.0%}',
+                f'<span class="bar" style="width:{6 * each.share:.2f}rem"></span>{each.share:.0%}',
             ],
         )
         for path, each in inspection.modules.items()
@@ -132,5 +136,6 @@ def page(report: Tuning) -> str:
             _table(COLUMNS, rows),
         ]
     body += ["<h2>Time by module, in eager</h2>", _modules(report.inspection)]
-    head = '<meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>Tuning report</title>'
+    head = '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
+    head += "<title>Tuning report</title>"
     return f'<!doctype html><html lang="en">{head}<style>{_STYLE}</style>{"".join(body)}</html>\n'

@@ -1,4 +1,4 @@
-"""Gives a model's tensors the devices that a load is to leave them on, in a way that can be undone."""
+"""Moves a model's tensors to the devices that a load asks for, in a way that can be undone."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
@@ -60,7 +60,8 @@ def choose_devices(
         twin = first.setdefault(id(slot.tensor), slot)
         if twin.device != slot.device:
             raise LoadError(
-                f"device_map: '{twin.path}' and '{slot.path}' are tied, but would be on {twin.device} and {slot.device}"
+                f"device_map: '{twin.path}' and '{slot.path}' are tied, but would be on "
+                f"{twin.device} and {slot.device}"
             )
 
 
@@ -93,7 +94,7 @@ def _move(old: Tensor, device: torch.device, undo: ExitStack) -> Tensor:
 def place(
     slots: list[Slot], source: Callable[[str], Any], undo: ExitStack
 ) -> list[tuple[list[str], ExitStack]]:
-    """Returns the tensors that have left `meta` with no values yet: their names, and the way back."""
+    """Returns the names of each tensor that has left `meta` with no values, and its way back."""
     groups: dict[int, list[Slot]] = {}
     for slot in slots:
         if slot.tensor.device != slot.device and not nn.parameter.is_lazy(slot.tensor):

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import logging
 import re
 import sys
 import threading
@@ -581,7 +582,9 @@ WRAPPERS = {
     "torch._dynamo.eval_frame.OptimizedModule": "_orig_mod",
     "torch.nn.parallel.distributed.DistributedDataParallel": "module",
     "torch.nn.parallel.data_parallel.DataParallel": "module",
-    "torch.distributed.algorithms._checkpoint.checkpoint_wrapper.ActivationWrapper": "_checkpoint_wrapped_module",
+    "torch.distributed.algorithms._checkpoint.checkpoint_wrapper.ActivationWrapper": (
+        "_checkpoint_wrapped_module"
+    ),
     "lightning.fabric.wrappers._FabricModule": "_original_module",
     "lightning_fabric.wrappers._FabricModule": "_original_module",
 }
@@ -679,16 +682,22 @@ def sizes_down_to_one(enabled: bool) -> contextlib.AbstractContextManager[Any]:
     return patch
 
 
+def tracing_quietly() -> contextlib.AbstractContextManager[Any]:
+    """Torch logs a traceback for each op that fails in a trace, even one that was only a try."""
+    return mock.patch.object(logging.getLogger(FakeTensor.__module__), "disabled", True)
+
+
 def composite_decompositions() -> dict[Any, Any]:
     """Those that AOTAutograd applies, and no more, so that both routes give one set of ops."""
-    table = {
+    table: dict[Any, Any] = {
         op: export_utils._get_decomp_for_cia(op) for op in export_utils._collect_all_valid_cia_ops()
     }
     return {op: function for op, function in table.items() if not op._schema.is_mutable}
 
 
 def size_guards(fakes: Sequence[Any]) -> Iterator[Any]:
-    for shapes in {n.node.shape_env for x in fakes for n in x.shape if isinstance(n, torch.SymInt)}:
+    sizes: list[Any] = [n for x in fakes for n in x.shape if isinstance(n, torch.SymInt)]
+    for shapes in {size.node.shape_env for size in sizes}:
         for guard in shapes.guards:
             if (condition := shapes.replace(guard.expr)) is not sympy.true:
                 yield condition

@@ -1,4 +1,4 @@
-"""Turns one `torch.export` program into one of the engine's, with the conditions that it holds under."""
+"""Turns a `torch.export` program into one of the engine's, with its conditions on sizes."""
 
 import builtins
 import contextlib
@@ -96,7 +96,7 @@ def ship(
     tensors = {**original.state_dict, **original.constants}
     sources: list[int | str] = []
     leaves: list[_structure.Node] = []
-    fakes: list[Tensor] = []
+    fakes: list[Any] = []
     for node, spec in zip(graph.find_nodes(op="placeholder"), signature.input_specs, strict=True):
         if spec.kind != InputKind.USER_INPUT:
             assert spec.target is not None
@@ -110,7 +110,7 @@ def ship(
                 continue
         elif isinstance(spec.arg, ConstantArgument):
             leaves.append(_structure.constant(spec.arg.value, node.name))
-            node.replace_all_uses_with(spec.arg.value)  # type: ignore[arg-type]
+            node.replace_all_uses_with(spec.arg.value)
         elif isinstance(node.meta["val"], Tensor):
             leaves.append({"leaf": len(fakes)})
             sources.append(len(fakes))
@@ -151,7 +151,7 @@ def ship(
         for dim, size in enumerate(shape):
             if getattr(size, "is_Symbol", False):
                 labels.setdefault(size, sympy.Symbol(f"{name}.size({dim})"))
-                examples[size] = int(_private.example_of(x.shape[dim]) or 2)  # type: ignore[arg-type]
+                examples[size] = int(_private.example_of(x.shape[dim]) or 2)
     symbols = {
         symbol for shape in sizes for size in shape for symbol in sympy.sympify(size).free_symbols
     }

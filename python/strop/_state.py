@@ -13,7 +13,7 @@ from strop._paths import joined
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """Objects are made for each tensor, and Python's collector would walk the model again and again."""
+    """Each tensor makes objects, and Python's collector would keep walking the whole model."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

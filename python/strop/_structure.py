@@ -43,6 +43,7 @@ def describe(spec: Any, leaves: Iterator[Node]) -> Node:
     if spec.is_leaf():
         return next(leaves)
     kind, context = spec.type, spec.context
+    qualified = f"{kind.__module__}.{kind.__qualname__}"
     items = [describe(child, leaves) for child in _private.children_of_spec(spec)]
     node: Node = {"kind": "tuple", "keys": list(range(len(items))), "items": items}
     if kind is namedtuple or hasattr(kind, "n_fields"):
@@ -65,11 +66,12 @@ def describe(spec: Any, leaves: Iterator[Node]) -> Node:
         or not all(isinstance(key, str | int) for key in keys)
     ):
         raise TypeError(
-            f"a {kind.__name__} cannot be rebuilt without its source; use tuples and dicts with string keys"
+            f"a {kind.__name__} cannot be rebuilt without its source; use tuples and dicts with "
+            f"string keys"
         )
     node["keys"] = list(keys)
     if dataclasses.is_dataclass(kind):
-        return node | {"kind": "record", "type": f"{kind.__module__}.{kind.__qualname__}"}
+        return node | {"kind": "record", "type": qualified}
     return node | {"kind": "ordered" if issubclass(kind, OrderedDict) else "dict"}
 
 

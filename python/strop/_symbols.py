@@ -67,7 +67,7 @@ class Symbols:
         if rest.is_Integer and factor.is_Integer and size == factor * symbol + rest:
             apply = native.Expr.apply
             whole = self._known[size] = self._graph.add_symbol(_private.example_of(number) or 2)
-            operands = [apply("add", [whole, -int(rest)]), int(factor)]
+            operands = [apply("add", [whole, -int(rest)]), native.Expr(int(factor))]
             self._known[symbol] = apply("floordiv", operands)
             is_multiple = apply("eq", [apply("mod", operands), 0])
             self._graph.add_check(is_multiple, f"a size must be {factor} * n + {rest}")

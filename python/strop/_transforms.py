@@ -165,14 +165,16 @@ class Transforms(nn.Module):
                 with _as_value_error():
                     pipeline.check_table(index, table)
 
-    def _load_from_state_dict(self, state: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
         """A table takes the size and the dtype of the one that is loaded."""
-        self._check_state(state, prefix)
+        self._check_state(state_dict, prefix)
         for name in self._tables:
-            old, new = getattr(self, name), state.get(prefix + name)
+            old, new = getattr(self, name), state_dict.get(prefix + name)
             if isinstance(new, Tensor) and (new.shape, new.dtype) != (old.shape, old.dtype):
                 setattr(self, name, torch.empty(new.shape, dtype=new.dtype, device=old.device))
-        super()._load_from_state_dict(state, prefix, *args, **kwargs)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
 @torch.compiler.disable(reason=_UNFUSED)

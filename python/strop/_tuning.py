@@ -92,13 +92,15 @@ class Tuning:
             else "too few to hold any out"
         )
         lines = [
-            f"Error {self.error:.1e} for a tolerance of {self.tolerance:g}, on {self.calls} calls, {held}.",
+            f"Error {self.error:.1e} for a tolerance of {self.tolerance:g}, on {self.calls} "
+            f"calls, {held}.",
             f"Tuned for {self.objective} in {self.seconds:.0f} s, on {self.hardware}.",
         ]
         if self.batch_size is not None:
             seconds = self.seconds_by_batch[self.batch_size]
             lines.append(
-                f"Batches of {self.batch_size} give {self.batch_size / seconds:.0f} items a second, in {seconds * 1e3:.2f} ms each."
+                f"Batches of {self.batch_size} give {self.batch_size / seconds:.0f} items a "
+                f"second, in {seconds * 1e3:.2f} ms each."
             )
         elif self.seconds_by_batch:
             lines.append("No size of batch keeps to the latency that was asked for.")

@@ -61,7 +61,7 @@ def encode(value: Any, path: str, keep: Callable[[str, Tensor], str]) -> Any:
 
 
 def decode(node: Any, special: Callable[[str, Any], Any]) -> Any:
-    """`special` is given the tag and the contents of a tensor, an array, or a tag not known here."""
+    """`special` gets the tag and contents of a tensor, an array, or a tag not known here."""
     if isinstance(node, list):
         return [decode(item, special) for item in node]
     if not isinstance(node, dict):

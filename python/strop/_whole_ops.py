@@ -1,7 +1,7 @@
 """Keeps ops whole that tracing would take apart, and mends where it departs from eager."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -124,6 +124,26 @@ def _zero_trailing_padding(x: Tensor, mask: Tensor) -> Tensor:
     padded = mask != 0
     is_trailing = (padded[:, 1:] | ~padded[:, :-1]).all()
     return x.masked_fill((padded & is_trailing).unsqueeze(-1), 0)
+
+
+@contextlib.contextmanager
+def zeroing_encoders(model: nn.Module) -> Iterator[None]:
+    """What `zero_encoder_padding` does for Dynamo, for `torch.export`."""
+
+    def zero(_layer: nn.Module, _args: Any, kwargs: dict[str, Any], x: Tensor) -> Tensor:
+        padding = kwargs.get("src_key_padding_mask")
+        is_nested = padding is not None and kwargs.get("src_mask") is None and x.dim() == 3
+        return _zero_trailing_padding(x, kwargs["src_key_padding_mask"]) if is_nested else x
+
+    with contextlib.ExitStack() as stack:
+        for each in model.modules():
+            if (
+                isinstance(each, nn.TransformerEncoder)
+                and each.use_nested_tensor
+                and not each.training
+            ):
+                stack.enter_context(each.layers[-1].register_forward_hook(zero, with_kwargs=True))
+        yield
 
 
 def zero_encoder_padding(graph: fx.GraphModule) -> None:

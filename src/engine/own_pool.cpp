@@ -64,12 +64,8 @@ class alignas(kAlignment) OwnPool::Worker {
   }
 
  private:
-  enum class State : int {
-    idle,
-    offered,
-    working,
-    stopped
-  };  // NOLINT(performance-enum-size): a futex.
+  // NOLINTNEXTLINE(performance-enum-size): a futex is four bytes.
+  enum class State : int { idle, offered, working, stopped };
 
   void set(State state) {
     state_ = state;

@@ -126,26 +126,25 @@ HWY_EXPORT(pool_block);
 
 void ByteTable::pack(const float* table, int64_t rows, int64_t table_stride, int64_t width,
                      float* packed, const Team& team) {
-  team.split(width == 0 ? 0 : rows, 4 * static_cast<double>(width),
-             [&](int64_t begin, int64_t end, const Team&) {
-               for (int64_t r = begin; r < end; ++r) {
-                 const std::span row(table + r * table_stride, width);
-                 float* to = packed + r * stride(width);
-                 const auto [low, high] = std::ranges::minmax(row);
-                 const bool is_finite =
-                     std::ranges::all_of(row, [](float x) { return std::isfinite(x); });
-                 const double scale = (double{high} - low) / 255;
-                 to[0] = static_cast<float>(scale);
-                 to[1] = is_finite ? low : NAN;
-                 const double inverse = is_finite && scale > 0 ? 1 / scale : 0;
-                 // NOLINTNEXTLINE(bugprone-incorrect-roundings): nothing here is negative.
-                 const auto byte = [&](float x) {
-                   return inverse == 0 ? uint8_t{0}
-                                       : static_cast<uint8_t>((double{x} - low) * inverse + 0.5);
-                 };
-                 std::ranges::transform(row, reinterpret_cast<uint8_t*>(to + 2), byte);
-               }
-             });
+  team.split(
+      width == 0 ? 0 : rows, 4 * static_cast<double>(width),
+      [&](int64_t begin, int64_t end, const Team&) {
+        for (int64_t r = begin; r < end; ++r) {
+          const std::span row(table + r * table_stride, width);
+          float* to = packed + r * stride(width);
+          const auto [low, high] = std::ranges::minmax(row);
+          const bool is_finite = std::ranges::all_of(row, [](float x) { return std::isfinite(x); });
+          const double scale = (double{high} - low) / 255;
+          to[0] = static_cast<float>(scale);
+          to[1] = is_finite ? low : NAN;
+          const double inverse = is_finite && scale > 0 ? 1 / scale : 0;
+          const auto byte = [&](float x) {
+            return inverse == 0 ? uint8_t{0}
+                                : static_cast<uint8_t>(std::lrint((double{x} - low) * inverse));
+          };
+          std::ranges::transform(row, reinterpret_cast<uint8_t*>(to + 2), byte);
+        }
+      });
 }
 
 void pool_bags(std::span<const Bags> tables, int64_t count, const Team& team) {

@@ -213,10 +213,10 @@ void multiply_all(Precision precision, bool may_use_dots, Matrix a, int64_t rows
                   FunctionRef<void(size_t, const Rectangle&)> finished, const Team& team) {
   static const bool kHasByteDots = has_byte_dots();
   static const bool kHasPairDots = has_pair_dots();
-  const auto multiply =
-      precision == Precision::int8
-          ? (may_use_dots && kHasByteDots ? multiply_area<ByteDots> : multiply_area<WidenedBytes>)
-          : (may_use_dots && kHasPairDots ? multiply_area<PairDots> : multiply_area<WidenedPairs>);
+  const bool is_int8 = precision == Precision::int8;
+  auto multiply = is_int8 ? multiply_area<WidenedBytes> : multiply_area<WidenedPairs>;
+  if (may_use_dots && (is_int8 ? kHasByteDots : kHasPairDots))
+    multiply = is_int8 ? multiply_area<ByteDots> : multiply_area<PairDots>;
   const NarrowLayout layout(precision, depth);
   int64_t groups = 0;
   for (const NarrowFactor& factor : factors) groups += ceil_div(factor.cols, kGroup);

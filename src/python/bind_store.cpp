@@ -51,10 +51,9 @@ py::list entries(const Checkpoint& file) {
 }  // namespace
 
 void bind_store(py::module_& module) {
-  // NOLINTNEXTLINE(performance-unnecessary-value-param)
   py::register_local_exception_translator([](std::exception_ptr thrown) {
     try {
-      std::rethrow_exception(thrown);
+      std::rethrow_exception(std::move(thrown));
     } catch (const store::SystemError& error) {
       errno = error.code;
       PyErr_SetFromErrnoWithFilename(PyExc_OSError, error.path.c_str());

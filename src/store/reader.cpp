@@ -109,8 +109,9 @@ void Reader::read_part(const Entry& entry, int64_t offset, std::span<std::byte> 
 }
 
 std::shared_ptr<std::byte> Reader::map() const {
-  const std::shared_ptr<std::byte> whole = file_.map();
-  return {whole, whole.get() + data_start_};
+  std::shared_ptr<std::byte> whole = file_.map();
+  std::byte* data = whole.get() + data_start_;
+  return {std::move(whole), data};
 }
 
 }  // namespace strop::store

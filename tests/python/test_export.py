@@ -78,6 +78,31 @@ def test_a_size_that_python_fixes_is_reported(path):
         strop.export(Function(lambda x: sum(x[i] for i in range(len(x)))), torch.ones(3), path)
 
 
+def test_a_model_that_adapts_to_its_sizes_is_left_as_it_was(path):
+    class Adapting(nn.Module):
+        window = 4
+
+        def forward(self, x):
+            self.window = min(self.window, x.shape[1])
+            return x[:, : self.window] * 2
+
+    model = Adapting()
+    strop.export(model, torch.ones(2, 6), path)
+    assert model.window == 4
+
+
+def test_an_encoder_zeroes_its_padding_as_in_eager(path):
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1)
+
+    def call(*lengths):
+        mask = torch.arange(max(lengths) + 1) >= torch.tensor(lengths)[:, None]
+        return {"src": torch.randn(*mask.shape, 8), "src_key_padding_mask": mask}
+
+    opened = shipped(model, call(3), path)
+    for given in (call(2), call(5, 1, 3)):
+        assert_same(opened(**given), model(**given))
+
+
 Pair = namedtuple("Pair", "low high")
 
 

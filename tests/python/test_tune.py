@@ -194,6 +194,13 @@ def test_a_metric_replaces_the_error():
     assert report.choices == {"": "strop-int8"}
 
 
+def test_lossy_backends_are_not_tried_unasked_on_labels(monkeypatch):
+    monkeypatch.setattr("strop._tuner.PEERS", {})
+    model = mlp()
+    found = outcomes(strop.tune(lambda x: model(x).argmax(-1), ids(), budget_s=15), "model")
+    assert (found["strop-int8"], found["strop-bf16"]) == ("skipped", "skipped")
+
+
 def test_the_children_of_what_cannot_be_captured_are_tuned():
     class Opaque(nn.Module):
         def __init__(self):
