@@ -76,7 +76,7 @@ lint: setup .venv/group-lint
 	clang-format-$(LLVM) --dry-run --Werror $(CXX_FILES)
 	run-clang-tidy-$(LLVM) -quiet -p build/python -extra-arg=-DHWY_COMPILE_ONLY_STATIC \
 		-extra-arg=-Wno-error -extra-arg=-idirafter$$(g++ -print-file-name=include) \
-		'$(CURDIR)/(src|tests)/'
+		'$(CURDIR)/(src|tests|examples)/'
 
 format: .venv/group-lint
 	$(BIN)/ruff check --fix-only --quiet .

@@ -25,10 +25,12 @@ for name in NAMES:
     print(report, file=sys.stderr)
     timed = [each for each in report.parts[""].candidates if each.seconds is not None]
     pair = sorted(timed, key=lambda each: (each.outcome != "chosen", each.seconds))[:2]
+    repeats = max(3, int(0.03 / pair[0].seconds))
     with torch.no_grad():
         calls = [partial(each, *example) for each in (eager, model)]
         rounds = [
-            [min(timeit.repeat(call, number=1, repeat=2)) for call in calls] for _ in range(7)
+            [statistics.median(timeit.repeat(call, number=1, repeat=repeats)) for call in calls]
+            for _ in range(7)
         ]
     cells = [f"`{each.backend}` | {each.seconds * 1e3:.3g}" for each in pair]
     ratio = statistics.median(slow / fast for slow, fast in rounds)

@@ -7,6 +7,7 @@ import signal
 import statistics
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -24,6 +25,8 @@ from strop._native import native
 from strop._tuning import Candidate, Part, Tuning
 
 _LEAST_SHARE = 0.02
+_LEAST_SAVING = 0.05  # Of what all layers would save. Less could only win by chance.
+_LEAST_TURN = 0.02  # Seconds.
 _MOST_TIMED = _MOST_SEARCHED = 6  # Calls.
 
 Metric = Callable[[Any, Any], float]
@@ -44,8 +47,12 @@ def _interrupted_after(seconds: float) -> Iterator[None]:
         yield
         return
 
-    def ring(*_: object) -> None:
-        raise _OutOfTime
+    def ring(_signal: int, frame: Any) -> None:
+        # A library that is left half imported would stay broken, so that waits for the next ring.
+        if not any(
+            "importlib" in each.f_code.co_filename for each, _ in traceback.walk_stack(frame)
+        ):
+            raise _OutOfTime
 
     before = signal.signal(signal.SIGALRM, ring)
     signal.setitimer(signal.ITIMER_REAL, max(seconds, 1e-3), 1)
@@ -220,7 +227,9 @@ class Tuner:
             error_on(rest),
             lambda: time.monotonic() < end,
         )
-        # If no layer passes, the error with all of them is the one to report.
+        if sum(savings[i] for i in chosen) < _LEAST_SAVING * sum(savings):
+            chosen = []
+        # If too little passes, the error with all of them is the one to report.
         _choice.set_layers(
             part, hook, {names[i]: precision for i in sorted(chosen) or range(len(names))}
         )
@@ -291,15 +300,20 @@ class Tuner:
     ) -> list[list[float]]:
         """Only the part's own time counts, so the rest of the model adds no noise."""
 
+        def passes(calls: list[Any]) -> list[float]:
+            times: list[float] = []
+            end = time.perf_counter() + _LEAST_TURN
+            while not times or time.perf_counter() < end:
+                with _private.timing_calls(part) as spent:
+                    for call in calls:
+                        self._subject.run(call)
+                times.append(sum(spent) / len(calls))
+            return times
+
         def turn(index: int) -> float:
             with _installed(part, hooks[index]):
-                self._subject.run(
-                    self._timed[0]
-                )  # The last turn has left the caches and the threads its way.
-                with _private.timing_calls(part) as spent:
-                    for call in self._timed:
-                        self._subject.run(call)
-            return sum(spent) / len(self._timed)
+                passes(self._timed[:1])  # The last turn has left the caches and threads its way.
+                return statistics.median(passes(self._timed))
 
         return native.race(len(hooks), turn, seconds)
 

@@ -7,6 +7,13 @@ target_link_libraries(strop_tests PRIVATE strop_passes strop_engine strop_tune G
 target_compile_options(strop_tests PRIVATE -O0)
 add_test(NAME strop_tests COMMAND strop_tests)
 
+# Never built. It tells clang-tidy how to read what has no target in an ordinary build.
+if(TARGET strop_torch)
+  file(GLOB others ../fuzz/*.cpp ${PROJECT_SOURCE_DIR}/examples/serve/*.cpp)
+  add_library(strop_linted OBJECT EXCLUDE_FROM_ALL ${others})
+  target_link_libraries(strop_linted PRIVATE strop_torch)
+endif()
+
 if(STROP_SANITIZE MATCHES fuzzer)
   add_executable(strop_fuzz EXCLUDE_FROM_ALL ../fuzz/readers.cpp)
   target_link_libraries(strop_fuzz PRIVATE strop_engine)
