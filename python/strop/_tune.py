@@ -12,6 +12,7 @@ from strop import _choice, _gate, _private
 from strop._backends import OWN, PEERS, Backend, backend_named, register_backend
 from strop._compile import CompiledCall
 from strop._inspect import Subject
+from strop._progress import progress_bar
 from strop._tuner import Metric, Tuner
 from strop._tuning import Tuning
 
@@ -68,8 +69,6 @@ def tune(
     bounds the relative L2 error of each output against eager, or else `metric(actual, expected)`.
     A single backend is installed if it passes, faster or not. docs/tuning.md has the rest.
     """
-    from tqdm import tqdm
-
     if objective not in _OBJECTIVES:
         raise ValueError(f"objective must be one of {_OBJECTIVES}, not {objective!r}")
     if not budget_s > 0 or math.isnan(tolerance) or (tolerance < 0 and metric is None):
@@ -83,7 +82,7 @@ def tune(
     )
     with (
         Subject(model, data, "tune") as subject,
-        tqdm(total=min(budget_s, 1e9), bar_format=form, leave=False, disable=None) as bar,
+        progress_bar(total=min(budget_s, 1e9), bar_format=form) as bar,
     ):
 
         def say(step: str) -> None:

@@ -313,6 +313,16 @@ def test_transforms_take_tables_of_any_size(path):
     assert_equal_states(model, fitted(9))
 
 
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_big_transfers_show_progress_on_a_terminal(path, monkeypatch, capsys, is_terminal):
+    monkeypatch.setattr("strop._progress._BIG", 1)
+    monkeypatch.setattr("sys.stderr.isatty", lambda: is_terminal)
+    strop.save(Net(), path)
+    strop.load(Net(), path)
+    shown = capsys.readouterr().err
+    assert [title in shown for title in ("Saving", "Checking", "Loading")] == [is_terminal] * 3
+
+
 SAVER = """
 import itertools, os, resource, signal, sys, torch, strop
 path = sys.argv[1]
