@@ -10,6 +10,7 @@
 #include "features/pipeline.h"
 #include "runtime/run.h"
 
+// NOLINTNEXTLINE(readability-identifier-naming)
 extern "C" size_t LLVMFuzzerMutate(uint8_t* data, size_t size, size_t most);
 
 namespace strop {
@@ -89,7 +90,7 @@ void read(std::string_view text) {
   auto package = engine::Package::parse(
       text, [](const std::string&) -> std::shared_ptr<const Memory> { fail(); });
   for (auto& part : package.programs) {
-    engine::Variant(part.graph, part.sources);
+    const engine::Variant variant(part.graph, part.sources);
     run_program(std::move(part.graph));
   }
 }
@@ -130,7 +131,7 @@ void mutate(Json& json, std::mt19937& random) {
 
 std::string mutated(std::string_view text, std::mt19937& random) {
   if (auto header = header_in(text)) {
-    const std::string program = header->metadata[engine::Package::kKey];
+    std::string program = header->metadata[engine::Package::kKey];
     if (!program.empty() && random() % 2 == 0) return program;
     // A header that is written again has a right checksum, whatever is wrong with it.
     const size_t data_bytes = header->lay_out();
