@@ -21,3 +21,8 @@ if(STROP_SANITIZE MATCHES fuzzer)
   # The mutator is not under test.
   target_compile_options(strop_fuzz PRIVATE -fno-sanitize=fuzzer-no-link,undefined)
 endif()
+
+# The tests count allocations with their own operator new, which Clang's TSan would define again.
+if(STROP_SANITIZE MATCHES thread AND CMAKE_CXX_COMPILER_ID MATCHES Clang)
+  target_link_options(strop_tests PRIVATE -fno-sanitize-link-c++-runtime)
+endif()
