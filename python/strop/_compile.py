@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from strop import _capture, _paths, _private
-from strop._backend import NEEDS_GRADIENTS, delegation
+from strop._backend import delegation
 from strop._native import native
 from strop._private import set_eval_frame
 from strop._shortcut import Shortcuts
@@ -47,8 +47,6 @@ class CompiledCall:
         try:
             if self.choice is not None:
                 self.choice.check(self)
-            if torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters()):
-                why_eager = NEEDS_GRADIENTS
             if why_eager is not None:
                 self.ledger.count_eager(why_eager)
                 return _private.call_plainly(module, args, kwargs)
