@@ -4,17 +4,16 @@ import re
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
-from strop import _paths, _private, _whole_ops
+from strop import _dropout, _paths, _private, _training, _whole_ops
 from strop._native import native
 from strop._translate import InputFacts, Translation, holds_list_ids
-
-NEEDS_GRADIENTS = "the call needs gradients; for inference use torch.no_grad()"
 
 
 @dataclass(eq=False)
@@ -69,8 +68,6 @@ class Backend:
         captures.add(capture)
         try:
             return _with_replay(self._compile(graph, inputs, capture), graph, capture)
-        except _private.NeedsGradientsError:
-            refusal = NEEDS_GRADIENTS
         except _private.RESTARTS:
             raise
         except Exception as error:
@@ -86,8 +83,7 @@ class Backend:
     def _compile(
         self, graph: fx.GraphModule, inputs: Sequence[Any], capture: Capture
     ) -> Callable[[tuple[Any, ...]], Any]:
-        if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs):
-            raise _private.NeedsGradientsError
+        trains = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs)
         sources = [_private.input_source(node) for node in graph.graph.find_nodes(op="placeholder")]
         facts = [
             InputFacts(_paths.dotted(source), isinstance(x, nn.Parameter))
@@ -109,8 +105,12 @@ class Backend:
                 calls.append(lambda args: run(ledger, args))
             return calls[0]
 
-        with _whole_ops.whole_resizes():
+        with _whole_ops.whole_resizes(), _dropout.while_tracing() if trains else nullcontext():
             functional = _private.functionalise(graph, inputs, compiler)
+        if isinstance(functional, _private.Joint):
+            program = _training.Program(graph, functional, facts, capture.ledger)
+            capture.executable = program.trainable.forward()
+            return program
         if functional.is_whole:
             capture.graph, capture.sizes = graph, sizes
             capture.is_state = [

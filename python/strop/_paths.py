@@ -30,7 +30,8 @@ def resolve(source: str, scope: dict[str, Any]) -> Any:
 
 def module_sources(node: fx.Node) -> list[tuple[str, type]]:
     """The modules that were being called when `node` was made, outermost first."""
-    return list(node.meta.get("nn_module_stack", {}).values())
+    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
+    return list(stack.values())
 
 
 def path_of(node: fx.Node) -> str:

@@ -8,6 +8,7 @@ import re
 import sys
 import threading
 import time
+import traceback
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -20,6 +21,7 @@ import sympy
 import torch
 from torch import Tensor, fx, nn
 from torch._C._dynamo import eval_frame
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import config, convert_frame, trace_rules
 from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.exc import RestartAnalysis
@@ -34,6 +36,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch._export import utils as export_utils
 from torch._functorch import aot_autograd
+from torch._functorch import config as aot_config
 from torch._guards import TracingContext
 from torch._library.fake_impl import allocate_size
 from torch._ops import OpOverload
@@ -44,7 +47,14 @@ from torch.fx.experimental import _config as shape_config
 from torch.utils._pytree import SUPPORTED_NODES, tree_flatten, tree_map_only
 from torch.utils._sympy.printers import PythonPrinter
 
-__all__ = ["OpOverload", "set_eval_frame", "skip_code", "tree_flatten", "unset_fake_temporarily"]
+__all__ = [
+    "OpOverload",
+    "enable_python_dispatcher",
+    "set_eval_frame",
+    "skip_code",
+    "tree_flatten",
+    "unset_fake_temporarily",
+]
 
 # Dynamo steers itself with these, so a backend must let them through.
 RESTARTS = (RestartAnalysis,)
@@ -52,6 +62,7 @@ RESTARTS = (RestartAnalysis,)
 # Torch's annotations of these are missing or too narrow.
 set_eval_frame: Callable[[Any], Any] = eval_frame.set_eval_frame
 _aot_module: Any = aot_autograd.aot_module_simplified
+_aot_config: Any = aot_config
 _shape_config: Any = shape_config
 _compiler_config: Any = torch.compiler.config
 
@@ -436,6 +447,99 @@ class Functional:
     mutated: Sequence[int]  # The inputs that `run` writes to afterwards.
 
 
+@dataclass
+class JointResult:
+    is_differentiable: bool
+    is_returned: bool = False  # The others are new values of inputs, and bases of views.
+    written: int | None = None
+    viewed_input: int | None = None
+    viewed_result: int | None = None
+    is_detached: bool = False
+
+
+@dataclass
+class Joint:
+    """A graph of ATen ops, from the inputs and tangents to the results and the inputs' gradients."""
+
+    graph: fx.GraphModule
+    results: list[JointResult]
+
+    @property
+    def tangents(self) -> int:
+        return sum(each.is_differentiable for each in self.results)
+
+
+class _JointFoundError(Exception):
+    pass
+
+
+def _joint(graph: fx.GraphModule, inputs: Sequence[Any], facts: Any, has_gradients: bool) -> Joint:
+    def require(condition: object, what: str) -> None:
+        if not condition:
+            raise NotImplementedError(f"it needs gradients and {what}")
+
+    require(has_gradients and facts.grad_enabled_mutation is None, "switches them on or off")
+    require(not facts.tokens, "has ops with side effects")
+    tensors = [x for x in inputs if isinstance(x, Tensor)]
+    require(
+        all(type(x) in (Tensor, nn.Parameter, FakeTensor) for x in tensors),
+        "takes a tensor subclass",
+    )
+    written = list(facts.mutated_inp_runtime_indices)
+    results = []
+    for i in written:
+        info = facts.input_info[i]
+        is_hidden = (
+            info.mutations_hidden_from_autograd or info.mutations_under_no_grad_or_inference_mode
+        )
+        require(not info.mutates_metadata, "changes the sizes of an input")
+        require(not (info.requires_grad and is_hidden), "writes to a parameter")
+        results.append(JointResult(info.requires_grad, written=i))
+    outputs: Any = graph.graph.output_node().args[0]
+    examples = [node.meta.get("val") for node in graph.graph.find_nodes(op="placeholder")]
+    for info in facts.output_info:
+        kind, is_tensor = info.output_type.name, issubclass(info.raw_type, Tensor)
+        result = JointResult(False, is_returned=True, is_detached=not info.requires_grad)
+        base = None
+        if kind in ("is_input", "alias_of_input"):
+            require(
+                kind == "is_input" or info.base_idx not in written,
+                "returns a view of what it writes to",
+            )
+            result.viewed_input, base = info.base_idx, examples[info.base_idx]
+        elif kind.startswith("alias_of_intermediate"):
+            skipped = 0 if kind.endswith("user_output") else len(facts.output_info)
+            result.viewed_result = len(written) + skipped + info.base_idx
+            base = outputs[result.viewed_result].meta["val"]
+        else:
+            result.is_differentiable = is_tensor and getattr(
+                info, "requires_grad_for_backward", info.requires_grad
+            )
+        require(
+            base is None or base.dtype == outputs[len(results)].meta["val"].dtype,
+            "returns a view of another type",
+        )
+        results.append(result)
+    results += [JointResult(True) for _ in range(facts.num_intermediate_bases)]
+    joint = Joint(graph, results)
+    require(
+        len(examples) == len(inputs) + joint.tangents
+        and len(outputs) == len(results) + len(inputs),
+        "writes to inputs that overlap",
+    )
+    return joint
+
+
+def base_of(view: Tensor) -> Tensor | None:
+    return view._base
+
+
+def checkpoint_of(node: fx.Node) -> int:
+    """The region of `torch.utils.checkpoint` in which the node is to be computed again, or -1."""
+    policy = getattr(node.meta.get("recompute"), "name", "")
+    return int(node.meta.get("ac_graph_id", 0)) % 2**31 if policy.endswith("RECOMPUTE") else -1
+
+
 def _result_count(graph: fx.GraphModule) -> int:
     results: Any = graph.graph.output_node().args[0]
     return len(results)
@@ -445,9 +549,9 @@ def functionalise(
     graph: fx.GraphModule,
     inputs: Sequence[Any],
     compiler: Callable[[fx.GraphModule], Callable[[list[Any]], list[Any]]],
-) -> Functional:
-    """Traces `graph` down to ATen ops, without gradients, and hands the result to `compiler`."""
-    is_whole = False
+) -> Functional | Joint:
+    """Traces `graph` down to ATen ops. If no result needs gradients, `compiler` gets them."""
+    is_whole, has_gradients = False, torch.is_grad_enabled()
     mutated: Sequence[int] = ()
 
     def compile_inference(aten: fx.GraphModule, _inputs: Any) -> Any:
@@ -470,15 +574,26 @@ def functionalise(
         run._boxed_call = True
         return run
 
-    def refuse(_aten: fx.GraphModule, _inputs: Any) -> Any:
-        raise NeedsGradientsError
+    def stop_at_joint(joint: fx.GraphModule, *_: Any, **__: Any) -> Any:
+        # Nothing hands a partitioner the facts about the results, and its callers have them.
+        frames = (frame.f_locals for frame, _ in traceback.walk_stack(sys._getframe()))
+        facts = next(names["fw_metadata"] for names in frames if "fw_metadata" in names)
+        raise _JointFoundError(_joint(joint, inputs, facts, has_gradients))
 
-    run = _aot_module(graph, inputs, fw_compiler=refuse, inference_compiler=compile_inference)
+    try:
+        # Eager's backward pass is meant to run outside autocast.
+        with _aot_config.patch(backward_pass_autocast="off"):
+            run = _aot_module(
+                graph,
+                inputs,
+                compile_inference,
+                partition_fn=stop_at_joint,
+                inference_compiler=compile_inference,
+            )
+    except _JointFoundError as found:
+        joint: Joint = found.args[0]
+        return joint
     return Functional(run, is_whole, mutated)
-
-
-class NeedsGradientsError(Exception):
-    pass
 
 
 _patching = threading.RLock()
@@ -488,8 +603,19 @@ _patching = threading.RLock()
 def traced_as(replacements: dict[OpOverload, Callable[..., Any] | None]) -> Iterator[None]:
     """While tracing, makes ops call these functions in place of torch's Python decompositions.
 
-    None leaves the op whole. Eager calls never see Python's kernels, so other threads are safe.
+    None leaves the op whole, and a function that returns `NotImplemented` leaves the call to torch.
+    Eager calls never see Python's kernels, so other threads are safe.
     """
+
+    def or_original(op: OpOverload, function: Callable[..., Any]) -> Callable[..., Any]:
+        original = originals[op].get(keys[1]) or functools.partial(op._op_dk, keys[1])
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            result = function(*args, **kwargs)
+            return original(*args, **kwargs) if result is NotImplemented else result
+
+        return call
+
     keys = (torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd)
     with _patching:
         originals = {op: dict(op.py_kernels) for op in replacements}
@@ -498,7 +624,7 @@ def traced_as(replacements: dict[OpOverload, Callable[..., Any] | None]) -> Iter
                 for key in keys:
                     op.py_kernels.pop(key, None)
                     if function is not None:
-                        op.py_kernels[key] = function
+                        op.py_kernels[key] = or_original(op, function)
                 op._dispatch_cache.clear()
             yield
         finally:

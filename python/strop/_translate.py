@@ -30,15 +30,24 @@ class Translation:
         module: fx.GraphModule,
         facts: Sequence[InputFacts],
         conditions: Mapping[Any, str] | None = None,
+        tangents: int = 0,
     ) -> None:
-        """`conditions` are on the sizes, in sympy, each with what to say if it does not hold."""
+        """`conditions` are on the sizes, in sympy, each with what to say if it does not hold.
+
+        The last inputs of a joint graph are `tangents`, whose sizes follow from the others'.
+        """
         self.graph = native.Graph()
         self.extra_inputs: list[Tensor] = []
         self._symbols = Symbols(self.graph)
         self._storages: dict[int, int] = {}
         self._values: dict[fx.Node, Any] = {}
 
-        self._add_inputs(module.graph.find_nodes(op="placeholder"), facts)
+        inputs = module.graph.find_nodes(op="placeholder")
+        self._add_inputs(inputs[: len(inputs) - tangents], facts)
+        for node in inputs[len(inputs) - tangents :]:
+            self._values[node] = self.graph.add_input(
+                "tangent", self._traced(node.meta["val"]), False
+            )
         for condition, message in (conditions or {}).items():
             self.graph.add_check(self._symbols.translate(condition), message)
         for node in module.graph.nodes:
@@ -154,6 +163,7 @@ class Translation:
                 bound,
                 not schema.returns or torch.Tag.nondeterministic_seeded in op.tags,
                 len(schema.returns) == 1 and isinstance(example, list | tuple),
+                _private.checkpoint_of(node),
             )
         )
 

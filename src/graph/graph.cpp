@@ -39,10 +39,15 @@ std::vector<Value*> Node::inputs() const {
   return values;
 }
 
+Graph Graph::blank() const {
+  Graph empty;
+  empty.examples_ = examples_;
+  empty.late_symbols_ = late_symbols_;
+  return empty;
+}
+
 Graph Graph::clone() const {
-  Graph copy;
-  copy.examples_ = examples_;
-  copy.late_symbols_ = late_symbols_;
+  Graph copy = blank();
   copy.inputs_ = inputs_;
   for (const Value& value : values_)
     copy.values_.push_back({value.id, value.type, value.traced, nullptr, value.constant});

@@ -92,6 +92,7 @@ class Node {
   bool has_effects = false;   ///< It may not be dropped, merged or moved.
   bool returns_list = false;  ///< Its results are the items of one list.
   std::string reason;         ///< Why a foreign op is foreign.
+  int checkpoint = -1;        ///< Numbers the region that the user would have computed twice.
 
   bool is_foreign() const { return op.find('.') != std::string::npos; }
   Value* result() const { return results.at(0); }
@@ -118,6 +119,8 @@ class Graph {
 
   /// Constants are shared with the copy.
   Graph clone() const;
+  /// An empty graph with the same symbols.
+  Graph blank() const;
 
   /// A symbol that the inputs determine, with its value in the call that was captured.
   Expr add_symbol(Number example);

@@ -1,5 +1,7 @@
 #include "kernels/attention.h"
 
+#include <cmath>
+
 #include "base/layout.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -19,15 +21,19 @@ constexpr int64_t kKeyBlock = 256;
 struct Head {
   Matrix q, k, v, mask;
   float* out;
+  int64_t first_query;  // Counting through all the heads.
 };
 
 Head head_of(const Attention& p, int64_t index) {
   const int64_t item = index / p.heads;
   const int64_t head = index % p.heads;
   const int64_t shared = head / (p.heads / p.key_heads);
-  return {p.q.of(item, head), p.k.of(item, shared), p.v.of(item, shared),
+  return {p.q.of(item, head),
+          p.k.of(item, shared),
+          p.v.of(item, shared),
           p.mask.first.data != nullptr ? p.mask.of(item, head) : Matrix{},
-          const_cast<float*>(p.out.of(item, head).data)};
+          const_cast<float*>(p.out.of(item, head).data),
+          index * p.queries};
 }
 
 /// How many keys the queries before `end` have to visit. Torch's kernel multiplies hidden values by
@@ -49,6 +55,13 @@ HWY_INLINE V normaliser(const Attention& p, V total) {
   return p.zero_masked_rows ? hn::IfThenZeroElse(hn::Eq(total, zero()), inverse) : inverse;
 }
 
+void keep_statistics(const Attention& p, int64_t query, float peak, float total) {
+  if (p.shifts == nullptr) return;
+  const bool is_masked = total == 0;
+  p.shifts[query] = is_masked ? 0 : p.factors != nullptr ? peak : peak + std::log(total);
+  if (p.factors != nullptr) p.factors[query] = is_masked ? 0 : 1 / total;
+}
+
 /// One query, with the keys across the lanes: the decoding step.
 void attend_row(const Attention& p, const Head& head, int64_t query, float* scores) {
   const int64_t keys = visible_keys(p, head, query + 1);
@@ -66,6 +79,12 @@ void attend_row(const Attention& p, const Head& head, int64_t query, float* scor
     store(weight, scores + i, n);
     return weight;
   });
+  keep_statistics(p, head.first_query + query, peak, static_cast<float>(total));
+  if (p.dropout.drops()) {
+    float* factors = scores + p.keys;
+    p.dropout.fill((head.first_query + query) * p.keys, keys, factors);
+    for (int64_t key = 0; key < keys; ++key) scores[key] *= factors[key];
+  }
   float* out = head.out + query * p.out.first.row_stride;
   combine_rows({scores, 0, 1}, 1, head.v, p.value_depth, keys, out, 0);
   const V factor = normaliser(p, splat(static_cast<float>(total)));
@@ -87,10 +106,11 @@ class QueryPanel {
         queries_(scratch),
         scores_(queries_ + p.depth * width),
         mask_(scores_ + kKeyBlock * width),
-        sums_(mask_ + kKeyBlock * width) {}
+        dropped_(mask_ + kKeyBlock * width),
+        sums_(dropped_ + kKeyBlock * width) {}
 
   static int64_t floats(int64_t depth, int64_t value_depth) {
-    return (depth + 2 * kKeyBlock + round_up(value_depth, kTileRows)) * kPanelWidth;
+    return (depth + 3 * kKeyBlock + round_up(value_depth, kTileRows)) * kPanelWidth;
   }
 
   void run() {
@@ -102,8 +122,11 @@ class QueryPanel {
       const int64_t block = std::min(kKeyBlock, keys - key);
       score(key, block);
       for (int64_t lane = 0; lane < width_; lane += kLanes) weigh(key, block, lane);
+      if (p_.dropout.drops()) drop(key, block);
       gather_values(key, block);
     }
+    for (int64_t i = 0; i < count_; ++i)
+      keep_statistics(p_, head_.first_query + query_ + i, peaks_[i], totals_[i]);
     for (int64_t lane = 0; lane < width_; lane += kLanes) {
       scale_sums(lane, normaliser(p_, load(totals_ + lane)));
     }
@@ -170,6 +193,16 @@ class QueryPanel {
     if (key > 0) scale_sums(lane, fade);
   }
 
+  /// The mask's panel is free by now.
+  void drop(int64_t key, int64_t block) {
+    for (int64_t i = 0; i < count_; ++i)
+      p_.dropout.fill((head_.first_query + query_ + i) * p_.keys + key, block,
+                      dropped_ + i * block);
+    pack_panel({dropped_, 1, block}, block, count_, width_, mask_);
+    for (int64_t i = 0; i < block * width_; i += kLanes)
+      store(hn::Mul(load(scores_ + i), load(mask_ + i)), scores_ + i);
+  }
+
   void gather_values(int64_t key, int64_t block) {
     Tile tile;
     tile.depth = block;
@@ -190,13 +223,13 @@ class QueryPanel {
   const Attention& p_;
   const Head& head_;
   int64_t query_, width_, count_;
-  float *queries_, *scores_, *mask_, *sums_;
+  float *queries_, *scores_, *mask_, *dropped_, *sums_;
   float peaks_[kPanelWidth] = {};
   float totals_[kPanelWidth] = {};
 };
 
 int64_t scratch_bytes(int64_t depth, int64_t value_depth, int64_t keys) {
-  return std::max(QueryPanel::floats(depth, value_depth), keys) *
+  return std::max(QueryPanel::floats(depth, value_depth), 2 * keys) *
          static_cast<int64_t>(sizeof(float));
 }
 

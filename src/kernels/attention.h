@@ -4,6 +4,7 @@
 
 #include "base/team.h"
 #include "kernels/matrix.h"
+#include "kernels/random.h"
 
 namespace strop::kernels {
 
@@ -36,6 +37,11 @@ struct Attention {
   Heads q, k, v;
   Heads mask;  ///< Optional: `first.data` may be null.
   Heads out;
+  Dropout dropout;  ///< Of the weights, which count as batch x head x query x key.
+  /// Optional, for the gradient, a number for each query: its weights are exp(score - shift) times
+  /// the factor. Without `factors`, a shift is the logarithm of the sum of exp(score).
+  float* shifts = nullptr;
+  float* factors = nullptr;
 };
 
 int64_t attention_scratch_bytes(int64_t depth, int64_t value_depth, int64_t keys);

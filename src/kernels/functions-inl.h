@@ -109,6 +109,18 @@ struct GeluTanh { static constexpr auto name = "gelu_tanh"; static constexpr int
   static V real(V a) {
     return times_sigmoid(a, hn::Mul(a, polynomial(hn::Mul(a, a), 1.59576912F, 0.0713548163F))); } };
 
+struct GeluErfSlope { static constexpr auto name = "gelu_erf_slope"; static constexpr int cycles = 30;
+  static V real(V a) {
+    const V erf = error_function(hn::Mul(a, splat(0.707106781F)));
+    const V density = hn::Mul(decay(hn::Mul(hn::Mul(a, a), splat(-0.5F))), splat(0.398942280F));
+    return hn::MulAdd(a, density, hn::MulAdd(erf, splat(0.5F), splat(0.5F))); } };
+struct GeluTanhSlope { static constexpr auto name = "gelu_tanh_slope"; static constexpr int cycles = 28;
+  static V real(V a) {
+    const V square = hn::Mul(a, a);
+    const V s = Sigmoid::real(hn::Mul(a, polynomial(square, 1.59576912F, 0.0713548163F)));
+    const V inner = hn::Mul(a, polynomial(square, 1.59576912F, 0.214064449F));
+    return hn::MulAdd(hn::NegMulAdd(s, s, s), inner, s); } };
+
 struct Add { static constexpr auto name = "add"; static constexpr int cycles = 1;
   static V real(V a, V b) { return hn::Add(a, b); }
   static I integer(I a, I b) { return I(U(a) + U(b)); } };
@@ -167,8 +179,8 @@ struct Where { static constexpr auto name = "where"; static constexpr int cycles
 using Functions =
     std::tuple<Identity, Neg, Abs, Sign, Relu, Floor, Ceil, Trunc, Round, Sqrt, Reciprocal, Rsqrt,
                Exp, Expm1, Log, Log1p, Log2, Log10, Sin, Cos, Tanh, Erf, Sigmoid, Silu, GeluErf,
-               GeluTanh, Add, Sub, Mul, Div, Maximum, Minimum, Pow, TruncDiv, Fmod, Remainder,
-               FloorDiv, BitAnd, BitOr, BitXor, Eq, Ne, Lt, Le, Where>;
+               GeluTanh, GeluErfSlope, GeluTanhSlope, Add, Sub, Mul, Div, Maximum, Minimum, Pow,
+               TruncDiv, Fmod, Remainder, FloorDiv, BitAnd, BitOr, BitXor, Eq, Ne, Lt, Le, Where>;
 
 }  // namespace strop::kernels::HWY_NAMESPACE::functions
 HWY_AFTER_NAMESPACE();

@@ -81,6 +81,35 @@ void stream_weights(const Part& part, const float* packed) {
   }
 }
 
+/// The rows of a transposed matrix have a cache line for each element, so a tile reads a copy.
+class RowCopy {
+ public:
+  static constexpr int64_t kMaxDepth = 256;
+
+  /// Adds the sum of each row to `sums`, unless that is null.
+  Matrix of(Matrix a, int64_t rows, int64_t depth, float* sums) {
+    for (int64_t k = 0; k < depth; ++k) {
+      float* to = elements_ + k * kTileRows;
+      if (a.row_stride == 1 && rows >= kTileRows) {
+        std::memcpy(to, a.at(0, k), kTileRows * sizeof(float));
+      } else {
+        for (int64_t r = 0; r < kTileRows; ++r) to[r] = r < rows ? *a.at(r, k) : 0;
+      }
+    }
+    if (sums != nullptr) {
+      float totals[kTileRows] = {};
+      for (int64_t k = 0; k < depth; ++k) {
+        for (int64_t r = 0; r < kTileRows; ++r) totals[r] += elements_[k * kTileRows + r];
+      }
+      for (int64_t r = 0; r < std::min(rows, kTileRows); ++r) sums[r] += totals[r];
+    }
+    return {elements_, 1, kTileRows};
+  }
+
+ private:
+  HWY_ALIGN float elements_[kMaxDepth * kTileRows];
+};
+
 /// The classic order: blocks of the right-hand side are packed, and rows of `a` stream past.
 void stream_activations(const Part& part, float* packed) {
   constexpr int64_t kWidest = 384;
@@ -88,22 +117,29 @@ void stream_activations(const Part& part, float* packed) {
   const auto [first_row, rows, first_col, all_cols] = part.area;
   const int64_t widest = round_up(ceil_div(all_cols, ceil_div(all_cols, kWidest)), kGroup);
   // A few rows pay little back for a block, so theirs is small enough to stay in the nearest cache.
-  const int64_t limit = rows <= 64 ? 32 : kPackedFloats / widest;
+  const bool copies_rows = part.a.col_stride != 1 || part.factor.row_sums != nullptr;
+  const int64_t limit = copies_rows ? RowCopy::kMaxDepth : rows <= 64 ? 32 : kPackedFloats / widest;
   const int64_t deepest = ceil_div(part.depth, ceil_div(part.depth, limit));
+  RowCopy copy;
 
   Tile tile;
   for (int64_t col = first_col; col < first_col + all_cols; col += widest) {
     const int64_t cols = std::min(widest, first_col + all_cols - col);
     for (int64_t k = 0; k < part.depth; k += deepest) {
       tile.depth = std::min(deepest, part.depth - k);
-      tile.accumulate = k > 0;
+      tile.accumulate = k > 0 || part.factor.accumulates;
+      float* sums = col == 0 ? part.factor.row_sums : nullptr;
       pack_panels(part.factor.b.from(k, col), tile.depth, cols, packed);
       // Each tile fetches one row of the next block.
       int64_t next = k + tile.depth;
       const int64_t next_end =
           part.factor.b.col_stride == 1 ? std::min(next + deepest, part.depth) : 0;
       for (int64_t r = 0; r < rows; r += kTileRows) {
-        tile.aim(part.a.from(first_row + r, k), rows - r);
+        const Matrix a = part.a.from(first_row + r, k);
+        tile.aim(copies_rows ? copy.of(a, rows - r, tile.depth,
+                                       sums != nullptr ? sums + first_row + r : nullptr)
+                             : a,
+                 rows - r);
         for_panels(cols, [&](int64_t at, int64_t width) HWY_ATTR {
           tile.ahead = next < next_end ? part.factor.b.at(next++, col) : nullptr;
           tile.ahead_step = tile.ahead == nullptr ? 0 : ceil_div(cols * 4, tile.depth);
@@ -125,6 +161,7 @@ enum class Method : uint8_t { dots, combine, weights, activations };
 Method choose(Matrix a, int64_t rows, int64_t depth, const Factor& factor) {
   const bool output_rows = factor.b.row_stride == 1;
   if (depth == 0) return Method::combine;
+  if (factor.accumulates || factor.row_sums != nullptr) return Method::activations;
   if (output_rows && a.col_stride == 1 &&
       (factor.cols <= 4 || rows <= std::max<int64_t>(kLanes / 2, 1))) {
     return Method::dots;
@@ -166,6 +203,8 @@ void multiply_area(Matrix a, int64_t all_rows, int64_t depth, std::span<const Fa
     const auto report = [&](const Rectangle& done) { finished(f, done); };
     const Part part{a, depth, factor, {area.row, area.rows, col, cols}, report};
     const Matrix rows = a.from(area.row, 0);
+    if (col == 0 && factor.row_sums != nullptr)
+      fill_floats(0, area.rows, factor.row_sums + area.row);
     switch (choose(a, all_rows, depth, factor)) {
       case Method::dots:
         dot_rows(rows, area.rows, factor.b.transposed().from(col, 0), cols, depth,

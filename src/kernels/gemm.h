@@ -14,6 +14,9 @@ struct Factor {
   int64_t cols;
   float* out;
   int64_t out_stride;
+  bool accumulates = false;  ///< The product, of some depth, is added to `out`.
+  /// Optional: gets the sum of each row of `a`. Beside a weight's gradient, that is the bias's.
+  float* row_sums = nullptr;
 };
 
 /// The scratch that each member of the team needs for `gemm`.

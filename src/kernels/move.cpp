@@ -105,6 +105,27 @@ void gather_as(int64_t rows, int64_t cols, Block from, std::span<const Lookup> l
   }
 }
 
+void scatter_floats(int64_t rows, int64_t cols, Block from, std::span<const Lookup> lookups,
+                    bool wrap, Block to) {
+  const bool whole_rows = from.col_stride == 1 && to.col_stride == 1 &&
+                          std::ranges::all_of(lookups, [](const Lookup& each) {
+                            return each.positions.col_stride == 0;
+                          });
+  for (int64_t r = 0; r < rows; ++r) {
+    const float* source = static_cast<const float*>(from.data) + r * from.row_stride;
+    const auto target_of = [&](int64_t c) {
+      int64_t at = r * to.row_stride + c * to.col_stride;
+      for (const Lookup& lookup : lookups) at += displacement(lookup, r, c, wrap);
+      return static_cast<float*>(to.data) + at;
+    };
+    if (whole_rows) {
+      add_floats(source, cols, target_of(0));
+    } else {
+      for (int64_t c = 0; c < cols; ++c) *target_of(c) += source[c * from.col_stride];
+    }
+  }
+}
+
 void copy_any(int64_t size, int64_t rows, int64_t cols, Block from, Block to) {
   constexpr std::array kBySize{copy_as<Bits<1>>, copy_as<Bits<2>>, copy_as<Bits<4>>,
                                copy_as<Bits<8>>};
@@ -137,6 +158,12 @@ namespace strop::kernels {
 HWY_EXPORT(copy_any);
 HWY_EXPORT(gather_any);
 HWY_EXPORT(stream_floats);
+HWY_EXPORT(scatter_floats);
+
+void scatter_add(int64_t rows, int64_t cols, Block from, std::span<const Lookup> lookups, bool wrap,
+                 Block to) {
+  HWY_DYNAMIC_DISPATCH(scatter_floats)(rows, cols, from, lookups, wrap, to);
+}
 
 void stream_words(const std::byte* from, int64_t count, std::byte* to) {
   HWY_DYNAMIC_DISPATCH(stream_floats)(reinterpret_cast<const float*>(from), count,

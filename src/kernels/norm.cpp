@@ -36,6 +36,10 @@ void normalise_rows(const Norm& norm, int64_t begin, int64_t end) {
       return hn::Mul(deviation, deviation);
     });
     const V factor = splat(1 / std::sqrt(static_cast<float>(squares / count) + norm.epsilon));
+    if (norm.means != nullptr) {
+      norm.means[row] = hn::GetLane(mean);
+      norm.factors[row] = hn::GetLane(factor);
+    }
     for_vectors(cols, [=](int64_t i, int64_t n) HWY_ATTR {
       V y = hn::Mul(hn::Sub(element(i, n), mean), factor);
       if (weight != nullptr) y = hn::Mul(y, load(weight + i, n));

@@ -18,6 +18,9 @@ struct Norm {
   const float* bias;    ///< Optional.
   float* out;
   float* sum;  ///< Optional: receives `x + addend`.
+  /// Optional, together: each row's mean, and the inverse of its deviation.
+  float* means = nullptr;
+  float* factors = nullptr;
 };
 
 void normalise(const Norm& norm, const Team& team);

@@ -47,6 +47,20 @@ namespace strop::kernels {
 
 HWY_EXPORT(resample_lines);
 
+Resampling Resampling::transposed(int64_t length) const {
+  std::vector<std::vector<Tap>> readers(length);
+  for (int64_t i = 0; i + 1 < std::ssize(starts); ++i) {
+    for (int64_t t = starts[i]; t < starts[i + 1]; ++t)
+      readers[taps[t].position].push_back({i, taps[t].weight});
+  }
+  Resampling result;
+  for (const auto& own : readers) {
+    result.taps.insert(result.taps.end(), own.begin(), own.end());
+    result.starts.push_back(std::ssize(result.taps));
+  }
+  return result;
+}
+
 void Resampling::run(Axis axis, const float* in, float* out, const Team& team) const {
   team.split(axis.outer * (std::ssize(starts) - 1), 6 + static_cast<double>(axis.inner) / 2,
              [&](int64_t begin, int64_t end, const Team&) {

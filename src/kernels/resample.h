@@ -18,6 +18,8 @@ struct Resampling {
   std::vector<Tap> taps;
   std::vector<int64_t> starts{0};  ///< Result i sums taps [starts[i], starts[i + 1]).
 
+  /// The one that takes its gradient back to the `length` elements.
+  Resampling transposed(int64_t length) const;
   void run(Axis axis, const float* in, float* out, const Team& team) const;
 };
 

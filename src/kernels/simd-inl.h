@@ -149,6 +149,12 @@ HWY_INLINE void copy_floats(const float* from, int64_t count, float* to) {
   for_vectors(count, [&](int64_t i, int64_t n) HWY_ATTR { store(load(from + i, n), to + i, n); });
 }
 
+HWY_INLINE void add_floats(const float* from, int64_t count, float* to) {
+  for_vectors(count, [&](int64_t i, int64_t n) HWY_ATTR {
+    store(hn::Add(load(to + i, n), load(from + i, n)), to + i, n);
+  });
+}
+
 HWY_INLINE void fill_floats(float value, int64_t count, float* to) {
   for_vectors(count, [&](int64_t i, int64_t n) HWY_ATTR { store(splat(value), to + i, n); });
 }

@@ -12,17 +12,6 @@ HWY_BEFORE_NAMESPACE();
 namespace strop::kernels::HWY_NAMESPACE {
 namespace {
 
-/// The taps [begin, end) that fall inside the image.
-struct Taps {
-  int64_t begin;
-  int64_t end;
-
-  Taps(const Slide& slide, int64_t at) : begin(0), end(slide.size) {
-    while (begin < end && slide.position(at, begin) < 0) ++begin;
-    while (begin < end && slide.position(at, end - 1) >= slide.in) --end;
-  }
-};
-
 /// Folds every window of one row of the result: `step(total, value, offset of the tap's filter,
 /// n)`.
 template <class Step, class Finish>
@@ -80,16 +69,12 @@ void max_row(const Window& w, int64_t line, const float* in, float* out) {
 }
 
 void average_row(const Window& w, bool count_padding, int64_t line, const float* in, float* out) {
-  const auto count = [=](const Slide& slide, int64_t at, Taps taps) {
-    return count_padding ? std::min(slide.size, slide.in + slide.padding - slide.position(at, 0))
-                         : taps.end - taps.begin;
-  };
   fold_row(
       w, line, in, out, 0,
       [](V total, V x, int64_t, int64_t) HWY_ATTR { return hn::Add(total, x); },
       [&](V total, int64_t oy, int64_t ox, Taps down, Taps across) HWY_ATTR {
-        return hn::Div(total,
-                       splat(static_cast<float>(count(w.y, oy, down) * count(w.x, ox, across))));
+        return hn::Div(total, splat(static_cast<float>(down.averaged(w.y, oy, count_padding) *
+                                                       across.averaged(w.x, ox, count_padding))));
       });
 }
 
@@ -104,34 +89,22 @@ HWY_EXPORT(depthwise_row);
 HWY_EXPORT(max_row);
 HWY_EXPORT(average_row);
 
-namespace {
-
-template <class Body>
-void for_lines(const Window& w, const Team& team, const Body& body) {
-  const auto cycles = static_cast<double>(w.x.out * w.taps() * (16 + w.channels)) / 8;
-  team.split(w.batch * w.y.out, cycles, [&](int64_t begin, int64_t end, const Team&) {
-    for (int64_t line = begin; line < end; ++line) body(line);
-  });
-}
-
-}  // namespace
-
 void depthwise(const Window& window, const float* in, const float* filters, float* out,
                Finished finished, const Team& team) {
-  for_lines(window, team, [&](int64_t line) {
+  window.for_lines(window.y.out, team, [&](int64_t line) {
     HWY_DYNAMIC_DISPATCH(depthwise_row)(window, line, in, filters, out);
     finished({line * window.x.out, window.x.out, 0, window.channels});
   });
 }
 
 void max_pool(const Window& window, const float* in, float* out, const Team& team) {
-  for_lines(window, team,
-            [&](int64_t line) { HWY_DYNAMIC_DISPATCH(max_row)(window, line, in, out); });
+  window.for_lines(window.y.out, team,
+                   [&](int64_t line) { HWY_DYNAMIC_DISPATCH(max_row)(window, line, in, out); });
 }
 
 void average_pool(const Window& window, bool count_padding, const float* in, float* out,
                   const Team& team) {
-  for_lines(window, team, [&](int64_t line) {
+  window.for_lines(window.y.out, team, [&](int64_t line) {
     HWY_DYNAMIC_DISPATCH(average_row)(window, count_padding, line, in, out);
   });
 }

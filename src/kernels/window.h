@@ -2,6 +2,8 @@
 
 #include <cstdint>
 
+#include <algorithm>
+
 #include "base/team.h"
 #include "kernels/matrix.h"
 
@@ -21,6 +23,23 @@ struct Slide {
   int64_t reach() const { return (out - 1) * stride + (size - 1) * dilation + 1; }
 };
 
+/// The taps [begin, end) that fall inside the image.
+struct Taps {
+  int64_t begin;
+  int64_t end;
+
+  Taps(const Slide& slide, int64_t at) : begin(0), end(slide.size) {
+    while (begin < end && slide.position(at, begin) < 0) ++begin;
+    while (begin < end && slide.position(at, end - 1) >= slide.in) --end;
+  }
+
+  /// How many elements an average is of.
+  int64_t averaged(const Slide& slide, int64_t at, bool count_padding) const {
+    return count_padding ? std::min(slide.size, slide.in + slide.padding - slide.position(at, 0))
+                         : end - begin;
+  }
+};
+
 /// Images are contiguous, with the channels innermost. A result is reported as a matrix with a row
 /// for each pixel.
 struct Window {
@@ -31,6 +50,15 @@ struct Window {
 
   int64_t pixels() const { return batch * y.out * x.out; }
   int64_t taps() const { return y.size * x.size; }
+
+  /// Calls `body(line)`, in parallel, for each line of a batch of images of this height.
+  template <class Body>
+  void for_lines(int64_t height, const Team& team, const Body& body) const {
+    const auto cycles = static_cast<double>(x.out * taps() * (16 + channels)) / 8;
+    team.split(batch * height, cycles, [&](int64_t begin, int64_t end, const Team&) {
+      for (int64_t line = begin; line < end; ++line) body(line);
+    });
+  }
 };
 
 /// One filter for each channel; `filters` is taps x channels.

@@ -10,76 +10,11 @@
 #include <hwy/foreach_target.h>
 // Per-target headers come after foreach_target.h.
 #include "kernels/tile-inl.h"
+#include "kernels/winograd-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace strop::kernels::HWY_NAMESPACE {
 namespace {
-
-// The transforms of Lavin and Gray (2016) interpolate at 0, 1, -1 and infinity for patches of 2,
-// and also at 2 and -2 for patches of 4. Each works on one line of values, `step` apart.
-template <int kPatch>
-HWY_INLINE void transform_input(V* d, int64_t step) {
-  const V d0 = d[0], d1 = d[step], d2 = d[2 * step], d3 = d[3 * step];
-  if constexpr (kPatch == 2) {
-    d[0] = hn::Sub(d0, d2);
-    d[step] = hn::Add(d1, d2);
-    d[2 * step] = hn::Sub(d2, d1);
-    d[3 * step] = hn::Sub(d1, d3);
-  } else {
-    const V d4 = d[4 * step], d5 = d[5 * step];
-    const V two = splat(2), four = splat(4), five = splat(5);
-    const V even = hn::NegMulAdd(four, d2, d4), odd = hn::NegMulAdd(four, d1, d3);
-    const V far_even = hn::Sub(d4, d2), far_odd = hn::Sub(d3, d1);
-    d[0] = hn::MulAdd(four, d0, hn::NegMulAdd(five, d2, d4));
-    d[step] = hn::Add(even, odd);
-    d[2 * step] = hn::Sub(even, odd);
-    d[3 * step] = hn::MulAdd(two, far_odd, far_even);
-    d[4 * step] = hn::NegMulAdd(two, far_odd, far_even);
-    d[5 * step] = hn::MulAdd(four, d1, hn::NegMulAdd(five, d3, d5));
-  }
-}
-
-template <int kPatch>
-HWY_INLINE void transform_output(V* m, int64_t step) {
-  const V sum = hn::Add(m[step], m[2 * step]), difference = hn::Sub(m[step], m[2 * step]);
-  if constexpr (kPatch == 2) {
-    m[0] = hn::Add(m[0], sum);
-    m[step] = hn::Sub(difference, m[3 * step]);
-  } else {
-    const V far_sum = hn::Add(m[3 * step], m[4 * step]);
-    const V far_difference = hn::Sub(m[3 * step], m[4 * step]);
-    m[0] = hn::Add(hn::Add(m[0], sum), far_sum);
-    m[step] = hn::MulAdd(splat(2), far_difference, difference);
-    m[2 * step] = hn::MulAdd(splat(4), far_sum, sum);
-    m[3 * step] = hn::Add(hn::MulAdd(splat(8), far_difference, difference), m[5 * step]);
-  }
-}
-
-/// Squares that are transformed and multiplied together.
-struct Batch {
-  const Winograd& conv;
-  int64_t first;
-  int64_t count;
-  float* inputs;         // point x square x channel
-  float* products;       // point x square x filter
-  int64_t input_stride;  // Between points.
-  int64_t product_stride;
-};
-
-int64_t squares_across(const Winograd& conv) { return ceil_div(conv.window.x.out, conv.patch); }
-int64_t squares_down(const Winograd& conv) { return ceil_div(conv.window.y.out, conv.patch); }
-int64_t points_of(const Winograd& conv) { return (conv.patch + 2) * (conv.patch + 2); }
-int64_t all_squares(const Winograd& conv) {
-  return conv.window.batch * squares_down(conv) * squares_across(conv);
-}
-
-/// An extra cache line keeps the points out of each other's cache sets.
-int64_t point_stride(int64_t squares, int64_t width) { return squares * round_up(width, 16) + 16; }
-
-int64_t batch_floats(const Winograd& conv, int64_t squares) {
-  return points_of(conv) *
-         (point_stride(squares, conv.window.channels) + point_stride(squares, conv.filters));
-}
 
 /// Small filters stay in each core's cache, so each thread takes small batches of its own. Large
 /// ones come from memory: the team shares one large batch, and reads them once for it.
@@ -92,48 +27,43 @@ int64_t batch_squares(const Winograd& conv) {
   return works_alone(conv) ? 16 : std::min<int64_t>(round_up(all_squares(conv), 8), 128);
 }
 
-struct Place {
-  int64_t image, y, x;
-};
-
-Place place_of(const Winograd& conv, int64_t square) {
-  const int64_t line = square / squares_across(conv);
-  return {line / squares_down(conv), line % squares_down(conv) * conv.patch,
-          square % squares_across(conv) * conv.patch};
+/// Transforms up to a vector of filters for one channel. Its points go `stride` apart.
+template <int kPatch>
+void pack_vector(const SmallFilters& weights, int64_t filter, int64_t count, int64_t channel,
+                 float* to, int64_t stride) {
+  constexpr int64_t kSide = kPatch + 2;
+  HWY_ALIGN float taps[9 * kLanes];
+  transpose(weights.taps(filter, channel), weights.filter_stride, count, 9, taps, kLanes, true);
+  V g[kSide * kSide];
+#pragma GCC unroll 3
+  for (int64_t y = 0; y < 3; ++y) {
+#pragma GCC unroll 3
+    for (int64_t x = 0; x < 3; ++x)
+      g[y * kSide + x] = load(taps + weights.place(3 * y + x) * kLanes);
+    transform_filter<kPatch>(g + y * kSide, 1);
+  }
+#pragma GCC unroll 6
+  for (int64_t x = 0; x < kSide; ++x) {
+    transform_filter<kPatch>(g + x, kSide);
+#pragma GCC unroll 6
+    for (int64_t y = 0; y < kSide; ++y) store(g[y * kSide + x], to + (y * kSide + x) * stride);
+  }
 }
 
-template <int kPatch>
-void scatter_square(const Batch& batch, int64_t square, const float* in) {
-  constexpr int64_t kSide = kPatch + 2;
-  const Window& w = batch.conv.window;
-  const Place place = place_of(batch.conv, batch.first + square);
-  const float* pixels[kSide * kSide];
-  for (int64_t i = 0; i < kSide * kSide; ++i) {
-    const int64_t y = place.y + i / kSide - w.y.padding;
-    const int64_t x = place.x + i % kSide - w.x.padding;
-    const bool inside = y >= 0 && y < w.y.in && x >= 0 && x < w.x.in;
-    pixels[i] = inside ? in + ((place.image * w.y.in + y) * w.x.in + x) * w.channels : nullptr;
-  }
-  float* to = batch.inputs + square * round_up(w.channels, 16);
-  const int64_t stride = batch.input_stride;
-  for_vectors(w.channels, [&](int64_t c, int64_t n) __attribute__((always_inline)) HWY_ATTR {
-    V d[kSide * kSide];
-#pragma GCC unroll 6
-    for (int64_t y = 0; y < kSide; ++y) {
-#pragma GCC unroll 6
-      for (int64_t i = y * kSide; i < (y + 1) * kSide; ++i) {
-        d[i] = pixels[i] != nullptr ? load(pixels[i] + c, n) : zero();
-      }
-      transform_input<kPatch>(d + y * kSide, 1);
-    }
-#pragma GCC unroll 6
-    for (int64_t x = 0; x < kSide; ++x) {
-      transform_input<kPatch>(d + x, kSide);
-#pragma GCC unroll 6
-      for (int64_t y = 0; y < kSide; ++y)
-        store(d[y * kSide + x], to + (y * kSide + x) * stride + c);
-    }
-  });
+void pack_all(int64_t patch, const SmallFilters& weights, int64_t channels, int64_t filters,
+              float* packed, const Team& team) {
+  const auto pack = patch == 2 ? pack_vector<2> : pack_vector<4>;
+  const int64_t stride = packed_floats(channels, filters);
+  team.split(channels, 16 * static_cast<double>(filters),
+             [&](int64_t begin, int64_t end, const Team&) HWY_ATTR {
+               for_panels(filters, [&](int64_t col, int64_t width) HWY_ATTR {
+                 for (int64_t c = begin; c < end; ++c) {
+                   for (int64_t f = 0; f < width; f += kLanes)
+                     pack(weights, col + f, std::min(kLanes, filters - col - f), c,
+                          packed + col * channels + c * width + f, stride);
+                 }
+               });
+             });
 }
 
 void multiply_point(const Batch& batch, int64_t point, const float* packed) {
@@ -156,7 +86,7 @@ void multiply_point(const Batch& batch, int64_t point, const float* packed) {
   });
 }
 
-void convolve_pixel(const Winograd& conv, Place at, const float* in, const float* weights,
+void convolve_pixel(const Winograd& conv, Place at, const float* in, const SmallFilters& weights,
                     float* to) {
   const Window& w = conv.window;
   for (int64_t f = 0; f < conv.filters; ++f) {
@@ -168,7 +98,7 @@ void convolve_pixel(const Winograd& conv, Place at, const float* in, const float
       for (int64_t c = 0; c < w.channels; ++c) {
         const float value =
             inside ? in[((at.image * w.y.in + y) * w.x.in + x) * w.channels + c] : 0;
-        sum += value * weights[(f * w.channels + c) * 9 + tap];
+        sum += value * weights.taps(f, c)[weights.place(tap)];
       }
       if (sum != sum) break;
     }
@@ -177,7 +107,7 @@ void convolve_pixel(const Winograd& conv, Place at, const float* in, const float
 }
 
 template <int kPatch>
-void gather_square(const Batch& batch, int64_t square, const float* in, const float* weights,
+void gather_square(const Batch& batch, int64_t square, const float* in, const SmallFilters& weights,
                    float* out) {
   constexpr int64_t kSide = kPatch + 2;
   const Window& w = batch.conv.window;
@@ -232,8 +162,9 @@ void report(const Winograd& conv, int64_t begin, int64_t end, Finished finished)
   }
 }
 
-void convolve(const Winograd& conv, const float* in, const float* packed, const float* weights,
-              float* workspace, float* out, Finished finished, const Team& team) {
+void convolve(const Winograd& conv, const float* in, const float* packed,
+              const SmallFilters& weights, float* workspace, float* out, Finished finished,
+              const Team& team) {
   const int64_t squares = all_squares(conv);
   const int64_t most = batch_squares(conv);
   const int64_t points = points_of(conv);
@@ -278,38 +209,16 @@ HWY_AFTER_NAMESPACE();
 namespace strop::kernels {
 
 HWY_EXPORT(convolve);
+HWY_EXPORT(pack_all);
 
 int64_t Winograd::packed_floats(int64_t patch, int64_t channels, int64_t filters) {
   // Prefetching runs up to a panel ahead of the last one.
   return (patch + 2) * (patch + 2) * kernels::packed_floats(channels, filters) + 48 * channels;
 }
 
-void Winograd::pack(int64_t patch, const float* weights, int64_t channels, int64_t filters,
+void Winograd::pack(int64_t patch, const SmallFilters& weights, int64_t channels, int64_t filters,
                     float* packed, const Team& team) {
-  using Row = std::array<double, 3>;
-  static constexpr std::array<Row, 4> kSmall{
-      {{1, 0, 0}, {0.5, 0.5, 0.5}, {0.5, -0.5, 0.5}, {0, 0, 1}}};
-  static constexpr std::array<Row, 6> kLarge{{{1. / 4, 0, 0},
-                                              {-1. / 6, -1. / 6, -1. / 6},
-                                              {-1. / 6, 1. / 6, -1. / 6},
-                                              {1. / 24, 1. / 12, 1. / 6},
-                                              {1. / 24, -1. / 12, 1. / 6},
-                                              {0, 0, 1}}};
-  const int64_t side = patch + 2;
-  const Row* rows = patch == 2 ? kSmall.data() : kLarge.data();
-  team.parallel_for(side * side, [&](int64_t point, const Team&) {
-    std::array<double, 9> factors{};
-    for (size_t tap = 0; tap < 9; ++tap)
-      factors[tap] = rows[point / side][tap / 3] * rows[point % side][tap % 3];
-    std::vector<float> matrix(filters * channels);
-    for (size_t i = 0; i < matrix.size(); ++i) {
-      double sum = 0;
-      for (size_t tap = 0; tap < 9; ++tap) sum += factors[tap] * weights[i * 9 + tap];
-      matrix[i] = static_cast<float>(sum);
-    }
-    pack_matrix({matrix.data(), 1, channels}, channels, filters,
-                packed + point * kernels::packed_floats(channels, filters));
-  });
+  HWY_DYNAMIC_DISPATCH(pack_all)(patch, weights, channels, filters, packed, team);
 }
 
 int64_t Winograd::workspace_floats() const {
@@ -322,8 +231,8 @@ int64_t Winograd::scratch_bytes() const {
   return works_alone(*this) ? batch_floats(*this, batch_squares(*this)) * 4 : 0;
 }
 
-void Winograd::run(const float* in, const float* packed, const float* weights, float* workspace,
-                   float* out, Finished finished, const Team& team) const {
+void Winograd::run(const float* in, const float* packed, const SmallFilters& weights,
+                   float* workspace, float* out, Finished finished, const Team& team) const {
   HWY_DYNAMIC_DISPATCH(convolve)(*this, in, packed, weights, workspace, out, finished, team);
 }
 

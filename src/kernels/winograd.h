@@ -8,6 +8,19 @@
 
 namespace strop::kernels {
 
+/// 3x3 filters, each of whose nine taps for a channel are adjacent.
+struct SmallFilters {
+  const float* data;
+  int64_t filter_stride;
+  int64_t channel_stride;
+  bool is_flipped = false;  ///< The taps are read from the last to the first.
+
+  const float* taps(int64_t filter, int64_t channel) const {
+    return data + filter * filter_stride + channel * channel_stride;
+  }
+  int64_t place(int64_t tap) const { return is_flipped ? 8 - tap : tap; }
+};
+
 /// A 3x3 convolution of stride 1 by Winograd's minimal filtering: squares of `patch` x `patch`
 /// results (2 or 4) cost (patch + 2)^2 products a channel where the direct way costs 9 patch^2.
 struct Winograd {
@@ -16,8 +29,7 @@ struct Winograd {
   int64_t patch;
 
   static int64_t packed_floats(int64_t patch, int64_t channels, int64_t filters);
-  /// `weights` is contiguous: filter x channel x 3 x 3.
-  static void pack(int64_t patch, const float* weights, int64_t channels, int64_t filters,
+  static void pack(int64_t patch, const SmallFilters& weights, int64_t channels, int64_t filters,
                    float* packed, const Team& team);
 
   /// Floats that `run` needs in `workspace`.
@@ -26,8 +38,15 @@ struct Winograd {
 
   /// The transforms would smear a NaN or an infinity over a whole square, so such squares are
   /// computed again from `weights`, the direct way.
-  void run(const float* in, const float* packed, const float* weights, float* workspace, float* out,
-           Finished finished, const Team& team) const;
+  void run(const float* in, const float* packed, const SmallFilters& weights, float* workspace,
+           float* out, Finished finished, const Team& team) const;
+
+  int64_t gradient_workspace_floats() const;
+  int64_t gradient_scratch_bytes() const;
+  /// The gradient of contiguous filters, by the transposes of the same transforms. It is only right
+  /// if it is finite, which is what this returns.
+  bool filter_gradient(const float* grad, const float* in, float* workspace, float* out,
+                       const Team& team) const;
 };
 
 }  // namespace strop::kernels

@@ -1,65 +1,120 @@
-#include "kernels/attention.h"
-
+// Attention and its gradient.
+#include "kernels/attention_gradient.h"
 #include "ops/definitions.h"
+#include "ops/dropout.h"
 
 namespace strop::ops {
 namespace {
+
+/// Positions lie outside heads, so that joining the heads afterwards is a view.
+Dims by_position() { return {0, 2, 1, 3}; }
 
 kernels::Heads heads_of(const Call& call, const Tensor& t) {
   if (t.address.buffer < 0) return {};
   return {{call.at<float>(t.address), t.strides[2], t.strides[3]}, t.strides[0], t.strides[1]};
 }
 
-/// attention(q, k, v, mask, scale, causal, zero_masked_rows): operands are batch x head x position
-/// x feature. The mask is optional, is added to the scores, and broadcasts.
-void attend(Planning& p, const Node& node) {
-  const Tensor q = p.with_rows(p.read(node["q"]).expect(DType::f32, 4));
-  const Tensor k = p.with_rows(p.read(node["k"]).expect(DType::f32, 4));
-  const Tensor v = p.with_rows(p.read(node["v"]).expect(DType::f32, 4));
-  const kernels::Attention sizes{
-      .batch = q.sizes[0],
-      .heads = q.sizes[1],
-      .key_heads = k.sizes[1],
-      .queries = q.sizes[2],
-      .keys = k.sizes[2],
-      .depth = q.sizes[3],
-      .value_depth = v.sizes[3],
-      .scale = static_cast<float>(as_real(node["scale"].expr().evaluate(p.symbols()))),
-      .causal = node["causal"].flag(),
-      .zero_masked_rows = node["zero_masked_rows"].flag() || k.sizes[2] == 0};
-  k.expect(DType::f32, {sizes.batch, sizes.key_heads, sizes.keys, sizes.depth});
-  v.expect(DType::f32, {sizes.batch, sizes.key_heads, sizes.keys, sizes.value_depth});
-  // Positions lie outside heads, so that joining the heads afterwards is a view.
-  const Tensor out =
-      p.result(node.result(), {0, 2, 1, 3})
-          .expect(DType::f32, {sizes.batch, sizes.heads, sizes.queries, sizes.value_depth});
-  if (out.count() == 0) return;
-  require(sizes.key_heads > 0 && sizes.heads % sizes.key_heads == 0, sizes.heads,
-          " heads cannot share ", sizes.key_heads, " key heads");
-
-  const Dims scores{sizes.batch, sizes.heads, sizes.queries, sizes.keys};
-  Tensor mask;
-  if (!node["mask"].none()) {
-    mask = p.read(node["mask"]).expect(DType::f32);
-    mask = mask.view(mask.broadcast_to(scores));
+/// The arguments q, k, v, mask, scale, causal and zero_masked_rows, and perhaps a dropout's seed
+/// and rate. Operands are batch x head x position x feature. The mask is optional, is added to the
+/// scores, and broadcasts.
+struct Operands {
+  Operands(Planning& p, const Node& node)
+      : q(p.with_rows(p.read(node["q"]).expect(DType::f32, 4))),
+        k(p.with_rows(p.read(node["k"]).expect(DType::f32, 4))),
+        v(p.with_rows(p.read(node["v"]).expect(DType::f32, 4))),
+        sizes{.batch = q.sizes[0],
+              .heads = q.sizes[1],
+              .key_heads = k.sizes[1],
+              .queries = q.sizes[2],
+              .keys = k.sizes[2],
+              .depth = q.sizes[3],
+              .value_depth = v.sizes[3],
+              .scale = static_cast<float>(as_real(node["scale"].expr().evaluate(p.symbols()))),
+              .causal = node["causal"].flag(),
+              .zero_masked_rows = node["zero_masked_rows"].flag() || k.sizes[2] == 0} {
+    k.expect(DType::f32, {sizes.batch, sizes.key_heads, sizes.keys, sizes.depth});
+    v.expect(DType::f32, {sizes.batch, sizes.key_heads, sizes.keys, sizes.value_depth});
+    require(sizes.key_heads > 0 ? sizes.heads % sizes.key_heads == 0 : sizes.heads == 0,
+            sizes.heads, " heads cannot share ", sizes.key_heads, " key heads");
+    if (!node["mask"].none()) {
+      mask = p.read(node["mask"]).expect(DType::f32);
+      mask = mask.view(mask.broadcast_to(each_query(sizes.keys)));
+    }
+    if (node.find("seed") != nullptr) dropout = {p, node};
   }
+
+  Dims each_query() const { return {sizes.batch, sizes.heads, sizes.queries}; }
+  Dims each_query(int64_t last) const { return {sizes.batch, sizes.heads, sizes.queries, last}; }
+
+  double cycles() const {
+    return static_cast<double>(product(each_query(sizes.keys))) *
+           static_cast<double>(sizes.depth + sizes.value_depth + 20) / 16;
+  }
+
+  kernels::Attention placed(const Call& call) const {
+    kernels::Attention problem = sizes;
+    problem.q = heads_of(call, q);
+    problem.k = heads_of(call, k);
+    problem.v = heads_of(call, v);
+    problem.mask = heads_of(call, mask);
+    problem.out = heads_of(call, out);
+    problem.dropout = dropout.of(call);
+    problem.shifts = call.at<float>(statistics[0]);
+    problem.factors = call.at<float>(statistics[1]);
+    return problem;
+  }
+
+  Tensor q, k, v, mask, out;
+  kernels::Attention sizes;
+  DropoutArguments dropout;
+  std::array<Address, 2> statistics;
+};
+
+/// attention(...): any further results are the shifts and the factors of kernels::Attention.
+void attend(Planning& p, const Node& node) {
+  Operands in(p, node);
+  require(node.results.size() <= 3, "it has too many results");
+  in.out = p.result(node.result(), by_position())
+               .expect(DType::f32, in.each_query(in.sizes.value_depth));
+  for (size_t i = 1; i < node.results.size(); ++i)
+    in.statistics[i - 1] = p.result(node.results[i]).expect(DType::f32, in.each_query()).address;
+  if (in.out.count() == 0 && node.results.size() == 1) return;
+  p.emit([in](const Call& call) { kernels::attend(in.placed(call), call.team); }, in.cycles(),
+         kernels::attention_scratch_bytes(in.sizes.depth, in.sizes.value_depth, in.sizes.keys));
+}
+
+/// attention_gradient(..., grad, out, statistics): of q, k and v. The last two are what `attention`
+/// gave.
+void attention_gradient(Planning& p, const Node& node) {
+  Operands in(p, node);
+  const Dims sizes = in.each_query(in.sizes.value_depth);
+  in.out = p.with_rows(p.read(node["out"]).expect(DType::f32, sizes));
+  const Tensor grad = p.with_rows(p.read(node["grad"]).expect(DType::f32, sizes));
+  const auto& statistics = node["statistics"].list();
+  require(node.results.size() == 3 && !statistics.empty() && statistics.size() <= 2,
+          "expected three results, and one or two statistics");
+  for (size_t i = 0; i < statistics.size(); ++i)
+    in.statistics[i] =
+        p.contiguous(p.read(statistics[i]).expect(DType::f32, in.each_query())).address;
+  const Tensor q = p.result(node.results[0], by_position()).expect(DType::f32, in.q.sizes);
+  const Tensor k = p.result(node.results[1], by_position()).expect(DType::f32, in.k.sizes);
+  const Tensor v = p.result(node.results[2], by_position()).expect(DType::f32, in.v.sizes);
+  const int64_t queries =
+      in.sizes.heads / std::max<int64_t>(in.sizes.key_heads, 1) * in.sizes.queries;
   p.emit(
       [=](const Call& call) {
-        kernels::Attention problem = sizes;
-        problem.q = heads_of(call, q);
-        problem.k = heads_of(call, k);
-        problem.v = heads_of(call, v);
-        problem.mask = heads_of(call, mask);
-        problem.out = heads_of(call, out);
-        kernels::attend(problem, call.team);
+        kernels::attention_gradient({in.placed(call), heads_of(call, grad), heads_of(call, q),
+                                     heads_of(call, k), heads_of(call, v)},
+                                    call.team);
       },
-      static_cast<double>(product(scores)) *
-          static_cast<double>(sizes.depth + sizes.value_depth + 20) / 16,
-      kernels::attention_scratch_bytes(sizes.depth, sizes.value_depth, sizes.keys));
+      2.5 * in.cycles(),
+      kernels::attention_gradient_scratch_bytes(in.sizes.depth, in.sizes.value_depth, queries));
 }
 
 }  // namespace
 
-Definitions attention() { return {{"attention", {attend}}}; }
+Definitions attention() {
+  return {{"attention", {attend}}, {"attention_gradient", {attention_gradient}}};
+}
 
 }  // namespace strop::ops

@@ -1,27 +1,20 @@
 #include "ops/convolution.h"
 
 #include "kernels/conv.h"
+#include "kernels/patches.h"
 #include "kernels/winograd.h"
 #include "ops/definitions.h"
 #include "ops/image.h"
 #include "ops/product.h"
 
 namespace strop {
-namespace {
-
-/// The side of a Winograd method's squares; 0 for other methods.
-int64_t patch_of(const std::string& method) {
-  return method == "winograd2" ? 2 : method == "winograd4" ? 4 : 0;
-}
-
-}  // namespace
-
 ConvMethod ConvMethod::named(const std::string& name, const Dims& filters, int64_t groups) {
   require(filters.size() == 4 && groups > 0 && filters[0] % groups == 0, "filters of ", filters,
           " do not form ", groups, " groups");
-  if (name == "gemm") return {name, 0};
+  require(name != "patches" || groups == 1, "patches take one group");
+  if (name == "gemm" || name == "patches") return {name, 0};
   if (name == "depthwise") return {name, product(filters)};
-  if (const int64_t patch = patch_of(name)) {
+  if (const int64_t patch = ConvMethod{name, 0}.patch()) {
     require(groups == 1 && filters[2] == 3 && filters[3] == 3, name, " takes plain 3x3 filters");
     return {name, kernels::Winograd::packed_floats(patch, filters[1], filters[0])};
   }
@@ -32,7 +25,7 @@ ConvMethod ConvMethod::named(const std::string& name, const Dims& filters, int64
 }
 
 ConvMethod ConvMethod::choose(const Dims& filters, const Dims& stride, const Dims& dilation,
-                              const Dims& padding, int64_t groups, int64_t pixels) {
+                              const Dims& padding, int64_t groups, int64_t pixels, bool repacks) {
   const Dims size(filters.begin() + 2, filters.end());
   const Dims ones{1, 1};
   std::string name = "direct";
@@ -41,15 +34,35 @@ ConvMethod ConvMethod::choose(const Dims& filters, const Dims& stride, const Dim
   } else if (groups > 1 && groups == filters[0] && filters[1] == 1) {
     name = "depthwise";
   } else if (groups == 1 && size == Dims{3, 3} && stride == ones && dilation == ones &&
-             std::min(filters[0], filters[1]) >= 16 && pixels >= 36) {
+             std::min(filters[0], filters[1]) >= 16 && pixels >= (repacks ? 144 : 36)) {
     // The larger squares need four times the weights, which a small image cannot pay for.
-    name = pixels >= 144 ? "winograd4" : "winograd2";
+    name = pixels >= (repacks ? 400 : 144) ? "winograd4" : "winograd2";
+  } else if (repacks && groups == 1 && pixels <= 8 * filters[0]) {
+    name = "patches";
   }
   return named(name, filters, groups);
 }
 
 namespace ops {
 namespace {
+
+/// 3x3 filters, which are read back to front if the node has the argument is_flipped.
+class SmallFilters {
+ public:
+  SmallFilters(Planning& p, const Node& node, const Tensor& filters)
+      : filters_(filters.strides[2] == 3 && filters.strides[3] == 1 ? filters
+                                                                    : p.contiguous(filters)),
+        is_flipped_(node.find("is_flipped") != nullptr) {}
+
+  kernels::SmallFilters of(const Call& call) const {
+    return {call.at<float>(filters_.address), filters_.strides[0], filters_.strides[1],
+            is_flipped_};
+  }
+
+ private:
+  Tensor filters_;
+  bool is_flipped_;
+};
 
 /// pack_filters(filters, method, groups): a flat tensor for `conv`. When the filters are
 /// parameters, the runtime keeps the result until they change.
@@ -63,13 +76,13 @@ void pack_filters(Planning& p, const Node& node) {
   const int64_t channels = filters.sizes[1];
   if (method.name == "depthwise")
     return p.copy(filters, out.view(Layout::dense(filters.sizes, {1, 2, 3, 0})));
-  if (const int64_t patch = patch_of(method.name)) {
+  if (const int64_t patch = method.patch()) {
     return p.emit(
-        [=, in = p.contiguous(filters).address, to = out.address](const Call& call) {
-          kernels::Winograd::pack(patch, call.at<float>(in), channels, count, call.at<float>(to),
+        [=, in = SmallFilters(p, node, filters), to = out.address](const Call& call) {
+          kernels::Winograd::pack(patch, in.of(call), channels, count, call.at<float>(to),
                                   call.team);
         },
-        10 * cycles);
+        cycles);
   }
   require(method.name == "direct", method.name, " packs nothing");
   p.emit(
@@ -90,6 +103,21 @@ void emit_pointwise(Planning& p, Tensor x, const kernels::Window& w, const Tenso
   const Tensor weight = p.reshaped(filters, {filters.sizes[0], w.channels});
   emit_products(p, x.view(x.permuted(channels_last())),
                 {{weight.view(weight.permuted({1, 0})), out, epilogue}});
+}
+
+/// Any other is one on its patches.
+void emit_patches(Planning& p, const Tensor& x, const kernels::Window& w, const Tensor& filters,
+                  const Tensor& out, const Epilogue& epilogue) {
+  const kernels::Patches patches{w, filters.sizes[0], 1};
+  const Address in = p.dense(x, channels_last()).address;
+  const Tensor rows = p.allocate(DType::f32, Layout::contiguous({w.pixels(), patches.width()}));
+  p.emit(
+      [=, to = rows.address](const Call& call) {
+        patches.unfold(call.at<float>(in), 0, w.pixels(), call.at<float>(to), call.team);
+      },
+      static_cast<double>(rows.count()), patches.scratch_bytes());
+  const Tensor weight = p.reshaped(filters, {filters.sizes[0], patches.width()});
+  emit_products(p, rows, {{weight.view(weight.permuted({1, 0})), out, epilogue}});
 }
 
 /// Puts the padding into the image, so that every window is read in the same way.
@@ -126,6 +154,7 @@ void conv(Planning& p, const Node& node) {
   const Epilogue epilogue(p, node["epilogues"][0], result, order);
   if (method.name == "gemm") return emit_pointwise(p, x, w, filters, out, epilogue);
 
+  if (method.name == "patches") return emit_patches(p, x, w, filters, out, epilogue);
   const Address packed =
       p.contiguous(p.read(node["packed"]).expect(DType::f32, Dims{method.packed_floats})).address;
   // Emits `run(call, image, packed filters, result, finished)`.
@@ -145,15 +174,14 @@ void conv(Planning& p, const Node& node) {
          [w](const Call& call, float* in, float* weights, float* to, Finished done) {
            kernels::depthwise(w, in, weights, to, done, call.team);
          });
-  } else if (const int64_t patch = patch_of(method.name)) {
+  } else if (const int64_t patch = method.patch()) {
     const kernels::Winograd winograd{w, count, patch};
-    const Address raw = p.contiguous(filters).address;
+    const SmallFilters raw(p, node, filters);
     const Address workspace =
         p.allocate(DType::f32, Layout::contiguous({winograd.workspace_floats()})).address;
     emit(p.dense(x, channels_last()), winograd.scratch_bytes(),
          [=](const Call& call, float* in, float* weights, float* to, Finished done) {
-           winograd.run(in, weights, call.at<float>(raw), call.at<float>(workspace), to, done,
-                        call.team);
+           winograd.run(in, weights, raw.of(call), call.at<float>(workspace), to, done, call.team);
          });
   } else {
     const Tensor image = padded(p, x, w);

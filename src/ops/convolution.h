@@ -8,13 +8,19 @@ namespace strop {
 
 /// How a convolution is computed, which decides how its filters are packed.
 struct ConvMethod {
-  std::string name;       ///< "gemm", "depthwise", "winograd2", "winograd4" or "direct".
+  std::string name;       ///< "gemm", "patches", "depthwise", "winograd2", "winograd4" or "direct".
   int64_t packed_floats;  ///< Zero if the filters are read in place.
 
   /// `filters` has the sizes filter x channel x height x width. `pixels` is a typical number of
-  /// pixels in the result; it affects only speed.
+  /// pixels in the result; it affects only speed. So does `repacks`: that the packed filters
+  /// cannot be kept between calls.
   static ConvMethod choose(const Dims& filters, const Dims& stride, const Dims& dilation,
-                           const Dims& padding, int64_t groups, int64_t pixels);
+                           const Dims& padding, int64_t groups, int64_t pixels,
+                           bool repacks = false);
+
+  /// The side of a Winograd method's squares; 0 for other methods.
+  int64_t patch() const { return name == "winograd2" ? 2 : name == "winograd4" ? 4 : 0; }
+
   static ConvMethod named(const std::string& name, const Dims& filters, int64_t groups);
 };
 

@@ -1,60 +1,9 @@
-// Ops that read at positions given by data.
-#include "base/loop_nest.h"
+// Ops that pool the rows of tables.
 #include "kernels/bags.h"
-#include "kernels/move.h"
 #include "ops/definitions.h"
 
 namespace strop::ops {
 namespace {
-
-/// gather(x, from, wrap): `from` has an entry for each dimension of `x`. It is either the dimension
-/// of the result whose coordinate to use, or int64 positions that broadcast to the result.
-void gather(Planning& p, const Node& node) {
-  const Tensor x = p.read(node["x"]);
-  const Tensor out = p.result(node.result());
-  require(node["from"].list().size() == x.rank(), "expected an entry for each dimension of ",
-          x.sizes);
-  std::vector<Layout> layouts{out, {out.sizes, Dims(out.rank(), 0)}};
-  std::vector<std::pair<Address, kernels::Lookup>> lookups;
-  for (size_t d = 0; d < x.rank(); ++d) {
-    const Argument& from = node["from"][d];
-    if (from.get<Value*>() != nullptr) {
-      const Tensor positions = p.read(from).expect(DType::i64);
-      layouts.push_back(positions.broadcast_to(out.sizes));
-      lookups.push_back({positions.address, {{}, x.sizes[d], x.strides[d]}});
-      continue;
-    }
-    const int64_t dim = from.integer();
-    require(dim >= 0 && dim < std::ssize(out.sizes) &&
-                (out.sizes[dim] <= x.sizes[d] || out.count() == 0),
-            "cannot gather ", out.sizes, " from ", x.sizes);
-    layouts[1].strides[dim] += x.strides[d];
-  }
-  const LoopNest nest(layouts);
-  bool whole_rows = true;
-  for (size_t i = 2; i < layouts.size(); ++i) whole_rows = whole_rows && nest.col_stride(i) == 0;
-  const double cycles = whole_rows ? 0.5 : 3;
-  p.emit(
-      [nest, lookups, cycles, size = size_of(x.dtype), source = x.address,
-       target = out.expect(x.dtype).address, wrap = node["wrap"].flag()](const Call& call) {
-        nest.for_each(call.team, cycles,
-                      [&](const LoopNest::Offsets& at, int64_t rows, int64_t cols) {
-                        const auto block = [&](size_t i, Address address, int64_t bytes) {
-                          return kernels::Block{call.at<std::byte>(address, at[i] * bytes),
-                                                nest.row_stride(i), nest.col_stride(i)};
-                        };
-                        std::array<kernels::Lookup, kMaxRank> placed;
-                        for (size_t i = 0; i < lookups.size(); ++i) {
-                          placed[i] = lookups[i].second;
-                          placed[i].positions = block(i + 2, lookups[i].first, sizeof(int64_t));
-                        }
-                        kernels::gather(size, rows, cols, block(1, source, size),
-                                        std::span(placed).first(lookups.size()), wrap,
-                                        block(0, target, size));
-                      });
-      },
-      cycles * static_cast<double>(out.count()));
-}
 
 struct Table {
   kernels::Bags bags;
@@ -156,8 +105,6 @@ void bags(Planning& p, const Node& node) {
 
 }  // namespace
 
-Definitions lookup() {
-  return {{"gather", {gather}}, {"bags", {.plan = bags, .takes_ragged = true}}};
-}
+Definitions lookup() { return {{"bags", {.plan = bags, .takes_ragged = true}}}; }
 
 }  // namespace strop::ops

@@ -12,11 +12,15 @@ namespace {
 /// linear(x, weights, epilogues, packed): one result for each weight, which is depth x cols. The
 /// leading dimensions of `x` and of a result count rows; only their products have to agree.
 /// `packed` is optional: for each weight, none or [the result of `pack_weight`, its precision].
+/// One more result, after a lone weight's, gets the sum of each row of `x`.
 void linear(Planning& p, const Node& node) {
   const Tensor x = p.read(node["x"]);
   std::map<Precision, std::vector<Product>> products;
   const Argument* packed = node.find("packed");
-  for (size_t i = 0; i < node.results.size(); ++i) {
+  const size_t count = node["weights"].list().size();
+  require(count == node.results.size() || (count == 1 && node.results.size() == 2),
+          "expected a result for each weight");
+  for (size_t i = 0; i < count; ++i) {
     const Tensor out = p.result(node.results[i]);
     const Tensor weight = p.read(node["weights"][i]);
     require(out.rank() >= 1 && weight.rank() == 2 && out.sizes.back() == weight.sizes[1],
@@ -25,6 +29,13 @@ void linear(Planning& p, const Node& node) {
     if (packed != nullptr && !packed->none() && !(*packed)[i].none()) {
       product.packed = p.read_vector((*packed)[i][0]);
       product.precision = precision_named((*packed)[i][1].text());
+    }
+    if (count < node.results.size()) {
+      const Tensor sums = p.result(node.results[1]).expect(DType::f32);
+      require(product.precision == Precision::full && out.count() > 0 &&
+                  sums.count() * weight.sizes[1] == out.count(),
+              "cannot sum the rows of ", x.sizes, " to ", sums.sizes);
+      product.row_sums = sums.address;
     }
     products[product.precision].push_back(std::move(product));
   }

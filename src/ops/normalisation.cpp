@@ -1,76 +1,78 @@
-// Ops that rescale each line along the last dimension.
-#include <algorithm>
-
+// Ops that rescale each line along the last dimension, or measure each line across it.
 #include "kernels/norm.h"
+#include "kernels/norm_gradients.h"
 #include "ops/definitions.h"
+#include "ops/rows.h"
 
 namespace strop::ops {
 namespace {
 
-/// The order that `x` lies in, but with its last dimension innermost.
-Dims order_by_rows(const Tensor& x) {
-  require(x.rank() >= 1, "expected at least one dimension");
-  Dims order = x.order();
-  std::ranges::stable_partition(order, [&](int64_t dim) { return dim + 1 != std::ssize(order); });
-  return order;
-}
-
 /// norm(x, addend, weight, bias, epsilon, centre): layer norm or, without `centre`, RMS norm of
-/// x + addend. The addend, weight and bias are optional. A second result, if any, is the sum.
+/// x + addend. The addend, weight and bias are optional. After the result may come two more, with
+/// each row's mean and the inverse of its deviation; and then one with the sum.
 void norm(Planning& p, const Node& node) {
-  Tensor x = p.read(node["x"]).expect(DType::f32);
-  const Dims order = order_by_rows(x);
-  x = p.dense(x, order);
-  const int64_t cols = x.sizes.back();
-  const auto optional = [&](const char* name, const Dims& sizes, const Dims& in_order) {
-    return node[name].none()
-               ? Address()
-               : p.dense(p.read(node[name]).expect(DType::f32, sizes), in_order).address;
-  };
-  const Address addend = optional("addend", x.sizes, order);
-  const Address weight = optional("weight", {cols}, {0});
-  const Address bias = optional("bias", {cols}, {0});
-  const Address out = p.result(node.result(), order).expect(DType::f32, x.sizes).address;
-  Address sum;
-  if (node.results.size() > 1) {
-    require(addend.buffer >= 0, "there is no sum without an addend");
-    sum = p.result(node.results[1], order).expect(DType::f32, x.sizes).address;
-  }
-  if (x.count() == 0) return;
+  const Rows in(p, p.read(node["x"]));
+  const Address addend = in.alike(p, node["addend"]);
+  const Address weight = in.each_column(p, node["weight"]);
+  const Address bias = in.each_column(p, node["bias"]);
+  const Address out = in.result(p, node.result());
+  const size_t count = node.results.size();
+  require(count <= 4 && (count % 2 == 1 || addend.buffer >= 0),
+          "there is no sum without an addend");
+  const Address means = count > 2 ? in.result_each_row(p, node.results[1]) : Address();
+  const Address factors = count > 2 ? in.result_each_row(p, node.results[2]) : Address();
+  const Address sum = count % 2 == 0 ? in.result(p, node.results.back()) : Address();
+  if (in.x.count() == 0 && count <= 2) return;
   p.emit(
-      [=, rows = x.count() / cols, in = x.address,
+      [=, rows = in.rows, cols = in.cols, x = in.x.address,
        epsilon = static_cast<float>(node["epsilon"].real()),
        centre = node["centre"].flag()](const Call& call) {
-        kernels::normalise({rows, cols, epsilon, centre, call.at<float>(in), call.at<float>(addend),
+        kernels::normalise({rows, cols, epsilon, centre, call.at<float>(x), call.at<float>(addend),
                             call.at<float>(weight), call.at<float>(bias), call.at<float>(out),
-                            call.at<float>(sum)},
+                            call.at<float>(sum), call.at<float>(means), call.at<float>(factors)},
                            call.team);
       },
-      static_cast<double>(x.count()));
+      static_cast<double>(in.x.count()));
 }
 
 /// softmax(x, kind): the kind is "plain", "log" or "safe".
 void softmax(Planning& p, const Node& node) {
   using kernels::Softmax;
-  Tensor x = p.read(node["x"]).expect(DType::f32);
-  const Dims order = order_by_rows(x);
-  x = p.dense(x, order);
-  const Address out = p.result(node.result(), order).expect(DType::f32, x.sizes).address;
+  const Rows in(p, p.read(node["x"]));
+  const Address out = in.result(p, node.result());
   const std::string& name = node["kind"].text();
   const Softmax kind = name == "log"    ? Softmax::logarithm
                        : name == "safe" ? Softmax::safe
                                         : Softmax::plain;
-  if (x.count() == 0) return;
+  if (in.x.count() == 0) return;
   p.emit(
-      [=, cols = x.sizes.back(), rows = x.count() / x.sizes.back(),
-       in = x.address](const Call& call) {
-        kernels::softmax(kind, call.at<float>(in), rows, cols, call.at<float>(out), call.team);
+      [=](const Call& call) {
+        kernels::softmax(kind, call.at<float>(in.x.address), in.rows, in.cols, call.at<float>(out),
+                         call.team);
       },
-      2 * static_cast<double>(x.count()));
+      2 * static_cast<double>(in.x.count()));
+}
+
+/// moments(x): two vectors, with the mean and the biased variance of each column.
+void moments(Planning& p, const Node& node) {
+  const Rows in(p, p.read(node["x"]));
+  require(in.rows > 0 && node.results.size() == 2, "expected some rows, and two results");
+  const kernels::Slabs slabs{in.rows, in.cols};
+  p.emit(
+      [slabs, x = in.x.address, partials = allocate_partials(p, slabs, 2 * in.cols).address,
+       means = p.result(node.results[0]).expect(DType::f32, Dims{in.cols}).address,
+       variances =
+           p.result(node.results[1]).expect(DType::f32, Dims{in.cols}).address](const Call& call) {
+        kernels::column_moments(slabs, call.at<float>(x), call.at<float>(partials),
+                                call.at<float>(means), call.at<float>(variances), call.team);
+      },
+      static_cast<double>(in.x.count()) / 2);
 }
 
 }  // namespace
 
-Definitions normalisation() { return {{"norm", {norm}}, {"softmax", {softmax}}}; }
+Definitions normalisation() {
+  return {{"norm", {norm}}, {"softmax", {softmax}}, {"moments", {moments}}};
+}
 
 }  // namespace strop::ops

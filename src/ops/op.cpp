@@ -11,8 +11,9 @@ const Op& op_named(std::string_view name) {
     using namespace ops;
     std::unordered_map<std::string_view, Op> all;
     for (const auto file :
-         {attention, checks, convolution, elementwise, feature_lists, lookup, matmul, movement,
-          narrow, normalisation, pooling, recurrence, reduction, views}) {
+         {attention, checks, convolution, convolution_gradients, dropout, elementwise,
+          feature_lists, indexing, lookup, matmul, movement, narrow, normalisation,
+          normalisation_gradients, pooling, recurrence, reduction, views}) {
       for (const auto& definition : file()) all.insert(definition);
     }
     return all;

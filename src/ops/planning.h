@@ -37,6 +37,7 @@ class Late {
   virtual ~Late() = default;
   virtual std::span<Number> symbols() = 0;
   virtual int64_t length(int buffer) const = 0;
+  virtual uint64_t draw_seed() = 0;
   /// Gives a ragged result its memory.
   virtual std::byte* allocate(const Tensor& ragged, int64_t length) = 0;
 };

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "kernels/resample.h"
+#include "kernels/window_gradients.h"
 #include "ops/along.h"
 #include "ops/definitions.h"
 #include "ops/image.h"
@@ -11,19 +12,53 @@ namespace strop::ops {
 namespace {
 
 /// pool(x, kind, size, stride, dilation, padding): the kind is "max", "mean", or "padded_mean",
-/// which counts the padding.
+/// which counts the padding. A second result gets the int32 places of the maxima.
 void pool(Planning& p, const Node& node) {
   const Tensor x = p.dense(p.read(node["x"]).expect(DType::f32, 4), channels_last());
   const Tensor out = p.result(node.result(), channels_last());
   const kernels::Window w = window_of(p, node, x, out, p.integers(node["size"].shape()));
   require(out.sizes[1] == w.channels, "cannot pool ", x.sizes, " to ", out.sizes);
+  const double cycles = static_cast<double>(out.count() * w.taps()) / 8;
+  if (node.results.size() > 1) {
+    require(w.y.in * w.x.in <= INT32_MAX, "an image of ", x.sizes, " is too large");
+    const Tensor places = p.result(node.results[1], channels_last()).expect(DType::i32, out.sizes);
+    return p.emit(
+        [=](const Call& call) {
+          kernels::max_pool_with_places(w, call.at<float>(x.address), call.at<float>(out.address),
+                                        call.at<int32_t>(places.address), call.team);
+        },
+        cycles);
+  }
   p.emit(
       [w, in = x.address, to = out.address, is_max = node["kind"].text() == "max",
        count_padding = node["kind"].text() == "padded_mean"](const Call& call) {
         if (is_max) return kernels::max_pool(w, call.at<float>(in), call.at<float>(to), call.team);
         kernels::average_pool(w, count_padding, call.at<float>(in), call.at<float>(to), call.team);
       },
-      static_cast<double>(out.count() * w.taps()) / 8);
+      cycles);
+}
+
+/// pool_gradient(grad, places, ...), with the other arguments of `pool`. Only "max" has places.
+void pool_gradient(Planning& p, const Node& node) {
+  const Tensor grad = p.dense(p.read(node["grad"]).expect(DType::f32, 4), channels_last());
+  const bool is_max = node["kind"].text() == "max";
+  const Address places =
+      is_max
+          ? p.dense(p.read(node["places"]).expect(DType::i32, grad.sizes), channels_last()).address
+          : Address();
+  const Tensor out = p.result(node.result(), channels_last());
+  const kernels::Window w = window_of(p, node, out, grad, p.integers(node["size"].shape()));
+  require(grad.sizes[1] == w.channels, "cannot pool ", out.sizes, " to ", grad.sizes);
+  p.emit(
+      [=, from = grad.address, to = out.address,
+       count_padding = node["kind"].text() == "padded_mean"](const Call& call) {
+        if (is_max)
+          return kernels::max_pool_gradient(w, call.at<float>(from), call.at<int32_t>(places),
+                                            call.at<float>(to), call.team);
+        kernels::average_pool_gradient(w, count_padding, call.at<float>(from), call.at<float>(to),
+                                       call.team);
+      },
+      static_cast<double>(grad.count() * w.taps()) / 8);
 }
 
 /// The taps of torch's interpolation modes. Positions are computed in float, as torch computes
@@ -94,7 +129,8 @@ class Interpolation {
 };
 
 /// resample(x, dim, mode, align_corners, factor): to the result's length along `dim`. The mode is
-/// "area", "nearest", "nearest_exact", "linear" or "cubic"; the factor is optional.
+/// "area", "nearest", "nearest_exact", "linear" or "cubic"; the factor is optional. With the
+/// argument is_gradient, it is the transpose of the resampling from the result to `x`.
 void resample(Planning& p, const Node& node) {
   const int64_t dim = node["dim"].integer();
   const Along along(p, p.read(node["x"]).expect(DType::f32, node.result()->rank()), {dim});
@@ -106,8 +142,10 @@ void resample(Planning& p, const Node& node) {
   kernels::Axis axis = along.axis;
   if (length > 1) axis = {out.count() / length / out.strides[dim], axis.length, out.strides[dim]};
   p.emit(
-      [plan = Interpolation(node, axis.length, length).taps(), axis, in = along.x.address,
-       to = out.address](const Call& call) {
+      [plan = node.find("is_gradient") != nullptr
+                  ? Interpolation(node, length, axis.length).taps().transposed(length)
+                  : Interpolation(node, axis.length, length).taps(),
+       axis, in = along.x.address, to = out.address](const Call& call) {
         plan.run(axis, call.at<float>(in), call.at<float>(to), call.team);
       },
       static_cast<double>(out.count() + along.x.count()));
@@ -115,6 +153,8 @@ void resample(Planning& p, const Node& node) {
 
 }  // namespace
 
-Definitions pooling() { return {{"pool", {pool}}, {"resample", {resample}}}; }
+Definitions pooling() {
+  return {{"pool", {pool}}, {"pool_gradient", {pool_gradient}}, {"resample", {resample}}};
+}
 
 }  // namespace strop::ops

@@ -64,7 +64,9 @@ void emit_products(Planning& planning, const Tensor& x, const std::vector<Produc
           factors[i] = {{call.at<float>(w.address), w.strides[0], w.strides[1]},
                         w.sizes[1],
                         call.at<float>(products[i].out.address),
-                        w.sizes[1]};
+                        w.sizes[1],
+                        false,
+                        call.at<float>(products[i].row_sums)};
         }
         kernels::gemm(
             {call.at<float>(a.address), a.strides[0], a.strides[1]}, rows, depth,

@@ -13,7 +13,8 @@ struct Product {
   Tensor out;
   Epilogue epilogue;
   Precision precision = Precision::full;
-  Tensor packed;  ///< If it is not full, what `pack_weight` made of the weight.
+  Tensor packed;     ///< If it is not full, what `pack_weight` made of the weight.
+  Address row_sums;  ///< Optional: gets the sum of each row of `x`.
 };
 
 inline constexpr size_t kMaxProducts = 8;

@@ -30,7 +30,9 @@ Node& Builder::node(std::string op, Arguments arguments, const std::vector<Type>
   for (const Type& type : results) {
     require(type.sizes.size() <= kMaxRank, "it would take more than ", kMaxRank, " dimensions");
   }
-  return graph_.add_node(std::move(op), std::move(arguments), results, path_, before_);
+  Node& added = graph_.add_node(std::move(op), std::move(arguments), results, path_, before_);
+  if (before_ != nullptr) added.checkpoint = before_->checkpoint;
+  return added;
 }
 
 Value* Builder::add(std::string op, Arguments arguments, DType dtype, Shape sizes) {
@@ -135,7 +137,7 @@ Value* Builder::mean(Value* x, const Dims& dims) {
   return call("div", {reduce("sum", x, dims), scalar(x->dtype(), count)});
 }
 
-Value* Builder::take(Value* x, int64_t dim, Value* positions, bool wrap) {
+std::pair<Shape, Argument::List> Builder::taken(const Value* x, int64_t dim, Value* positions) {
   const Shape& before = x->sizes();
   Shape sizes(before.begin(), before.begin() + dim);
   sizes.insert(sizes.end(), positions->sizes().begin(), positions->sizes().end());
@@ -146,7 +148,22 @@ Value* Builder::take(Value* x, int64_t dim, Value* positions, bool wrap) {
   for (int64_t d = 0; d < x->rank(); ++d)
     from.emplace_back(d < dim ? d : d + positions->rank() - 1);
   from.at(dim) = reshape(cast(positions, DType::i64), spread);
-  return add("gather", {{"x", x}, {"from", from}, {"wrap", wrap}}, x->dtype(), std::move(sizes));
+  return {std::move(sizes), std::move(from)};
+}
+
+Value* Builder::take(Value* x, int64_t dim, Value* positions, bool wrap) {
+  const auto [sizes, from] = taken(x, dim, positions);
+  return add("gather", {{"x", x}, {"from", from}, {"wrap", wrap}}, x->dtype(), sizes);
+}
+
+Value* Builder::add_at(Value* x, int64_t dim, Value* positions, Value* values) {
+  const auto [sizes, from] = taken(x, dim, positions);
+  return scatter_add(x, reshape(values, sizes), from);
+}
+
+Value* Builder::scatter_add(Value* x, Value* values, const Argument::List& from, bool wrap) {
+  return add("scatter_add", {{"x", x}, {"values", values}, {"from", from}, {"wrap", wrap}},
+             DType::f32, x->sizes());
 }
 
 Value* Builder::linear(Value* x, Value* weight, Value* bias) {

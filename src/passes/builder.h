@@ -43,12 +43,19 @@ class Builder {
 
   /// The entries of `x` at `positions` along `dim`, which the dimensions of `positions` replace.
   Value* take(Value* x, int64_t dim, Value* positions, bool wrap = false);
+  /// `x`, plus each slice of `values` at the position from which `take` would have read it.
+  Value* add_at(Value* x, int64_t dim, Value* positions, Value* values);
+  Value* scatter_add(Value* x, Value* values, const Argument::List& from, bool wrap = false);
+  Value* zeros(Shape sizes) { return expand(real(0), std::move(sizes)); }
+
   /// x times a depth x cols weight, plus an optional bias.
   Value* linear(Value* x, Value* weight, Value* bias = nullptr);
   /// Along the last dimension. The weight and the bias are optional.
   Value* norm(Value* x, Value* weight, Value* bias, double epsilon, bool centre);
 
  private:
+  /// The sizes of what `take` gives, and the argument from of its node.
+  std::pair<Shape, Argument::List> taken(const Value* x, int64_t dim, Value* positions);
   Value* apply(const std::string& function, const std::vector<Value*>& operands, DType dtype);
 
   Graph& graph_;

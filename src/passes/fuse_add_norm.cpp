@@ -1,5 +1,5 @@
 // A norm of a sum of two tensors of its size does the adding itself. If something later needs the
-// sum too, the norm gives it as a second result.
+// sum too, the norm gives it as one more result.
 #include <unordered_set>
 
 #include "ops/chain.h"
@@ -26,13 +26,16 @@ void fuse_add_norm(Graph& graph, Fusions& fusions) {
       continue;
     }
     const bool keeps_sum = sum->uses.size() > 1;
-    Node& fused = Builder(graph, node)
-                      .node("norm", node->arguments(), std::vector(keeps_sum ? 2 : 1, sum->type));
+    std::vector<Type> types;
+    for (const Value* result : node->results) types.push_back(result->type);
+    if (keeps_sum) types.push_back(sum->type);
+    Node& fused = Builder(graph, node).node("norm", node->arguments(), types);
     earlier.insert(&fused);
     graph.set(fused, "x", chain->inputs.front());
     graph.set(fused, "addend", chain->inputs.back());
-    graph.replace(node->result(), fused.result());
-    if (keeps_sum) graph.replace(sum, fused.results[1]);
+    for (size_t i = 0; i < node->results.size(); ++i)
+      graph.replace(node->results[i], fused.results[i]);
+    if (keeps_sum) graph.replace(sum, fused.results.back());
     ++fusions["add_norm"];
   }
 }

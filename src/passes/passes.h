@@ -10,12 +10,15 @@ namespace strop {
 /// How many times each fusion fired.
 using Fusions = std::map<std::string, int>;
 
+/// In training the weights change between calls, so nothing that is made from them is kept.
+enum class Purpose : uint8_t { inference, training };
+
 /// Replaces each ATen node by native ones where there are kernels for it. The others stay foreign,
 /// with the reason. Throws if the graph cannot be run faithfully.
-Fusions lower(Graph& graph);
+Fusions lower(Graph& graph, Purpose purpose = Purpose::inference);
 
 /// Runs all the passes below, on a lowered graph.
-Fusions optimise(Graph& graph);
+Fusions optimise(Graph& graph, Purpose purpose = Purpose::inference);
 
 // Each pass has a file, which says what it matches. It may leave dead nodes behind.
 namespace passes {
@@ -28,6 +31,8 @@ void recognise_attention(Graph& graph, Fusions& fusions);
 void share_key_heads(Graph& graph, Fusions& fusions);
 void pool_embeddings(Graph& graph, Fusions& fusions);
 void fuse_interaction(Graph& graph, Fusions& fusions);
+void fuse_cross_entropy(Graph& graph, Fusions& fusions);
+void fuse_bias_gradients(Graph& graph, Fusions& fusions);
 void fuse_elementwise(Graph& graph, Fusions& fusions);
 void fuse_epilogues(Graph& graph, Fusions& fusions);
 void fuse_add_norm(Graph& graph, Fusions& fusions);

@@ -57,7 +57,9 @@ Value* with_affine(Builder& b, const Node& node) {
   if (node.op != "mul" && node.op != "add") return nullptr;
   for (const auto& [y, vector] : either_order(&node)) {
     const Node* norm = made_once_by(y, "norm");
-    if (norm == nullptr || vector->sizes() != Shape{y->sizes().back()} || vector == y) continue;
+    if (norm == nullptr || norm->results.size() != 1 ||
+        vector->sizes() != Shape{y->sizes().back()} || vector == y)
+      continue;
     Value* weight = operand(norm, "weight");
     if (operand(norm, "bias") != nullptr || (node.op == "mul" && weight != nullptr)) continue;
     return b.norm(operand(norm, "x"), node.op == "mul" ? vector : weight,

@@ -58,19 +58,6 @@ const at::Tensor& tensor_of(const py::handle& object) {
   return *tensor;
 }
 
-py::object to_object(const c10::IValue& value) {
-  if (value.isTensor()) {
-    PyObject* object = object_of(value.toTensor());
-    if (object == nullptr) throw py::error_already_set();
-    return py::reinterpret_steal<py::object>(object);
-  }
-  if (value.isBool()) return py::bool_(value.toBool());
-  if (value.isInt()) return py::int_(value.toInt());
-  if (value.isDouble()) return py::float_(value.toDouble());
-  require(value.isNone(), "a result is neither a tensor nor a number");
-  return py::none();
-}
-
 void require_unshared(const py::tuple& arguments, const std::vector<size_t>& written) {
   const auto storage_of = [](py::handle object) -> const void* {
     const at::Tensor* tensor = tensor_in(object.ptr());
@@ -96,6 +83,29 @@ std::vector<std::tuple<std::string, std::string, std::string>> foreign_nodes(
 
 }  // namespace
 
+py::object to_object(const c10::IValue& value) {
+  if (value.isTensor()) {
+    PyObject* object = object_of(value.toTensor());
+    if (object == nullptr) throw py::error_already_set();
+    return py::reinterpret_steal<py::object>(object);
+  }
+  if (value.isBool()) return py::bool_(value.toBool());
+  if (value.isInt()) return py::int_(value.toInt());
+  if (value.isDouble()) return py::float_(value.toDouble());
+  require(value.isNone(), "a result is neither a tensor nor a number");
+  return py::none();
+}
+
+Ledger& ledger_in_use(Ledger& own) { return scopes.empty() ? own : *scopes.back().ledger; }
+
+void count_engine_call(Ledger& own) {
+  if (scopes.empty()) {
+    ++own.engine_calls;
+  } else {
+    scopes.back().ran_engine = true;
+  }
+}
+
 py::list run_executable(const std::shared_ptr<const Executable>& executable, Ledger& own,
                         const py::sequence& given) {
   const auto arguments =
@@ -112,16 +122,12 @@ py::list run_executable(const std::shared_ptr<const Executable>& executable, Led
       invocation->add(Number(py::cast<double>(argument)));
     }
   }
-  invocation->prepare(scopes.empty() ? own : *scopes.back().ledger);
+  invocation->prepare(ledger_in_use(own));
   {
     const py::gil_scoped_release release;
     invocation->run();
   }
-  if (scopes.empty()) {
-    ++own.engine_calls;
-  } else {
-    scopes.back().ran_engine = true;
-  }
+  count_engine_call(own);
   py::list results;
   for (const c10::IValue& result : invocation->results()) results.append(to_object(result));
   return results;
@@ -188,6 +194,8 @@ void bind_engine(py::module_& module) {
                all.push_back(std::const_pointer_cast<Executable>(each));
              return all;
            })
+      .def("count_replay",
+           [](Ledger& self, const std::string& reason) { ++self.eager_calls[reason]; })
       .def("count_eager", [](Ledger& self, const std::string& reason) {
         if (scopes.empty()) {
           ++self.eager_calls[reason];
@@ -196,6 +204,7 @@ void bind_engine(py::module_& module) {
         }
       });
 
+  bind_training(module);
   module.def("enter", [](std::shared_ptr<Ledger> ledger) {
     scopes.push_back({std::move(ledger)});
     return thread_needs_eager();

@@ -55,7 +55,7 @@ using Bound = std::tuple<Expr, size_t, Binding::Source, int64_t>;
 std::vector<Value*> add_node(Graph& graph, std::string op, const py::dict& arguments,
                              const std::vector<Traced>& results, std::string path,
                              const std::vector<Bound>& bindings, bool has_effects,
-                             bool returns_list) {
+                             bool returns_list, int checkpoint) {
   Arguments converted;
   for (const auto& [name, argument] : arguments)
     converted.emplace_back(name.cast<std::string>(), to_argument(argument));
@@ -69,6 +69,7 @@ std::vector<Value*> add_node(Graph& graph, std::string op, const py::dict& argum
   }
   node.has_effects = node.has_effects || has_effects || !bindings.empty();
   node.returns_list = returns_list;
+  node.checkpoint = checkpoint;
   return node.results;
 }
 

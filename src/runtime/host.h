@@ -50,6 +50,8 @@ class Host {
   /// Room for `bytes`, aligned for any element, to be held as `buffer`.
   virtual std::byte* allocate(int buffer, int64_t bytes) = 0;
   virtual void release(int buffer) = 0;
+  /// The next number of its generator.
+  virtual uint64_t draw_seed() { fail("random numbers need libtorch"); }
 };
 
 /// The host's way to run one foreign node. It is shared by all calls and threads.

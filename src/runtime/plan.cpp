@@ -131,7 +131,9 @@ class Planner final : private Planning {
                            {actual.strides.begin(), actual.strides.end()}},
                           actual.dtype,
                           {add_buffer(Home::caller), 0}};
-      if (input.value == nullptr) continue;
+      const bool is_left_out =
+          input.value != nullptr && input.value->uses.empty() && actual.sizes.empty();
+      if (input.value == nullptr || is_left_out) continue;
       if (input.value->is_ragged()) {
         require(tensor.dtype == input.value->dtype() && is_contiguous_vector(actual), "input '",
                 input.name, "' is ", tensor.dtype, tensor.sizes,
@@ -205,7 +207,7 @@ class Planner final : private Planning {
   /// output(x), for anything. A tensor may also have: `strides`, to be laid out with them;
   /// `storage`, a number that it shares with the outputs that share its memory; `is_input`, to be
   /// left where it is; and `view` = [sizes, strides, offset], for the caller to get that view of
-  /// it.
+  /// it. With `is_saved`, it keeps whatever order it lies in.
   void add_output(const Node& node) {
     if (node["x"].get<Value*>() == nullptr) return plan_.outputs.push_back({.other = node["x"]});
     const Value* value = node["x"].value();
@@ -218,6 +220,8 @@ class Planner final : private Planning {
       require(home == Home::caller || home == Home::late, "a result is not where it is said to be");
     } else if (storage != nullptr && shared_.contains(storage->integer())) {
       tensor = shared_[storage->integer()];
+    } else if (node.find("is_saved") != nullptr) {
+      tensor = own(value, Layout::dense(sizes(value), read(value).order()).strides);
     } else {
       const Argument* strides = node.find("strides");
       tensor = own(value, strides != nullptr ? integers(strides->shape())
@@ -234,14 +238,19 @@ class Planner final : private Planning {
               "a result reaches outside its memory");
       tensor = tensor.view(layout, offset);
     }
-    plan_.outputs.push_back(
-        {held(value, tensor), {}, buffer.home != Home::host && !is_input && storage == nullptr});
+    // An opaque tensor is torch's own, which notices writes to what it shares.
+    const bool may_share =
+        is_input || storage != nullptr || (value->is_opaque() && node.find("is_saved") != nullptr);
+    plan_.outputs.push_back({held(value, tensor), {}, buffer.home != Home::host && !may_share});
   }
 
   void place_buffers() {
     std::vector<Lifetime> lifetimes;
     for (int i = 0; i < plan_.buffer_count; ++i) {
       const Buffer& buffer = buffers_[i];
+      // A backward program may be the last to hold an activation.
+      if (buffer.home == Home::caller && !buffer.is_output && !plan_.steps.empty())
+        plan_.steps.at(buffer.life.last).releases.push_back(i);
       if (buffer.home == Home::caller || buffer.home == Home::fixed) continue;
       if (buffer.home == Home::arena) {
         plan_.in_arena.push_back({i, 0});

@@ -34,6 +34,7 @@ class LateFacts final : public Late {
 
   std::span<Number> symbols() override { return frame_.symbols; }
   int64_t length(int buffer) const override { return frame_.lengths[buffer]; }
+  uint64_t draw_seed() override { return host_.draw_seed(); }
   std::byte* allocate(const Tensor& ragged, int64_t length) override {
     const int buffer = ragged.address.buffer;
     frame_.lengths[buffer] = length;

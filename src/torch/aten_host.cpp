@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <array>
 
+#include <ATen/CPUGeneratorImpl.h>
+
 #include "torch/result_memory.h"
 
 namespace strop {
@@ -27,6 +29,12 @@ std::byte* AtenHost::allocate(int buffer, int64_t bytes) {
   slot = {c10::Storage(c10::Storage::use_byte_size_t(), bytes, result_allocator(),
                        /*resizable=*/true)};
   return static_cast<std::byte*>(slot.storage.mutable_data());
+}
+
+uint64_t AtenHost::draw_seed() {
+  at::Generator generator = at::detail::getDefaultCPUGenerator();
+  const std::scoped_lock lock(generator.mutex());
+  return generator.get<at::CPUGeneratorImpl>()->random64();
 }
 
 std::byte* AtenHost::hold_memory(int buffer, const at::Tensor& tensor) {

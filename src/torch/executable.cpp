@@ -23,7 +23,8 @@ Graph narrowed_copy(const Graph& original, std::span<const Precision> precisions
 Executable::Executable(Graph graph, bool with_passes)
     : program_(compiled(std::move(graph), with_passes, fusions_), make_aten_op), plans_(program_) {}
 
-Executable::Executable(Graph graph) : program_(std::move(graph), make_aten_op), plans_(program_) {}
+Executable::Executable(Graph graph, Fusions fusions)
+    : fusions_(std::move(fusions)), program_(std::move(graph), make_aten_op), plans_(program_) {}
 
 Executable::Executable(const Executable& original, std::span<const Precision> precisions)
     : fusions_(original.fusions_),

@@ -15,7 +15,7 @@ class Executable {
  public:
   Executable(Graph graph, bool with_passes);
   /// Of a graph that has been through all that already.
-  explicit Executable(Graph graph);
+  explicit Executable(Graph graph, Fusions fusions = {});
 
   /// A copy that reads its weights in these precisions, one for each input.
   Executable(const Executable& original, std::span<const Precision> precisions);

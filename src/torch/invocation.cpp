@@ -39,12 +39,9 @@ void Invocation::add(const at::Tensor& given) {
   const Input& input = next_input();
   const auto buffer = static_cast<int>(actuals_.size());
   require(input.value != nullptr, "input '", input.name, "' is a tensor, expected a number");
-  require(!(c10::GradMode::is_enabled() && given.requires_grad()), "the call needs gradients");
   if (input.value->is_opaque() && !input.value->is_ragged()) {
     host_.hold_opaque(buffer, given);
-    actuals_.emplace_back();
-    tensors_.push_back(nullptr);
-    return;
+    return skip();
   }
   const auto dtype = from_torch(given.scalar_type());
   if (!dtype || !is_plain_cpu_tensor(given))
@@ -68,11 +65,20 @@ void Invocation::add(Number number) {
   tensors_.push_back(nullptr);
 }
 
-void Invocation::prepare(Ledger& ledger) {
-  executable_ = ledger.variant(executable_, tensors_);
+void Invocation::skip() {
+  actuals_.emplace_back();
+  tensors_.push_back(nullptr);
+}
+
+void Invocation::prepare(std::shared_ptr<Profile> profile) {
   plan_ = executable_->plans().plan_for(actuals_);
   host_.resize(plan_->buffer_count);
-  profile_ = ledger.profile;
+  profile_ = std::move(profile);
+}
+
+void Invocation::prepare(Ledger& ledger) {
+  executable_ = ledger.variant(executable_, tensors_);
+  prepare(ledger.profile);
   ledger.note(executable_);
 
   const at::Tensor* first = nullptr;
@@ -97,6 +103,7 @@ void Invocation::run() {
 }
 
 void Invocation::collect_results(std::span<const Number> symbols) {
+  symbols_.assign(symbols.begin(), symbols.end());
   for (const Plan::Output& output : plan_->outputs) {
     results_.push_back(output.held ? host_.get(*output.held) : to_ivalue(output.other, symbols));
   }

@@ -20,17 +20,23 @@ class Invocation {
   /// The tensor must stay alive, with the same sizes, until `prepare` has returned.
   void add(const at::Tensor& tensor);
   void add(Number number);
+  /// In place of a tensor that the program never reads.
+  void skip();
+  /// The input that comes next.
+  const Input& next_input() const;
 
   /// Finds the plan, and brings the derived weights up to date.
   void prepare(Ledger& ledger);
+  /// For a program that derives no weights, and whose precision is not the ledger's to choose.
+  void prepare(std::shared_ptr<Profile> profile);
   void run();
 
   std::span<c10::IValue> results() { return results_; }
+  std::span<const Number> symbols() const { return symbols_; }
   /// Lets go of every tensor.
   void clear();
 
  private:
-  const Input& next_input() const;
   void collect_results(std::span<const Number> symbols);
 
   std::shared_ptr<const Executable> executable_;
@@ -42,6 +48,7 @@ class Invocation {
   std::shared_ptr<const Weights> weights_;
   std::shared_ptr<Profile> profile_;
   std::vector<c10::IValue> results_;
+  std::vector<Number> symbols_;
 };
 
 }  // namespace strop

@@ -13,42 +13,16 @@ Results gather(Lowering& l) {
   Value* x = at_least_vector(l, l.tensor("self"));
   Value* positions = at_least_vector(l, l.operand("index", DType::i64));
   require(positions->rank() == x->rank(), "its index has another number of dimensions");
-  const Dims dims = natural_order(x->rank());
-  Argument::List from(dims.begin(), dims.end());
-  from[l.dim("dim", x->rank())] = positions;
-  return l.add("gather", {{"x", x}, {"from", from}, {"wrap", false}}, x->dtype(),
-               positions->sizes());
+  return l.add("gather",
+               {{"x", x}, {"from", along(l.dim("dim", x->rank()), positions)}, {"wrap", false}},
+               x->dtype(), positions->sizes());
 }
 
-/// NumPy's rule: the index tensors broadcast together, and their dimensions stand where they did if
-/// they are adjacent, and otherwise first.
 Results index(Lowering& l) {
   Value* x = l.tensor("self");
-  Argument::List from = l["indices"].list();
-  from.resize(x->rank());
-  Dims indexed;
-  for (int64_t d = 0; d < x->rank(); ++d) {
-    if (!from[d].none()) indexed.push_back(d);
-  }
-  require(!indexed.empty(), "it has no index");
-  const int64_t others = x->rank() - std::ssize(indexed);
-  const int64_t added = std::ssize(l.sizes()) - others;
-  const int64_t first =
-      indexed.back() - indexed.front() + 1 == std::ssize(indexed) ? indexed.front() : 0;
-  int64_t kept = 0;
-  for (Argument& entry : from) {
-    if (entry.none()) {
-      entry = kept < first ? kept : kept + added;
-      ++kept;
-      continue;
-    }
-    Value* positions = entry.value();
-    require(size_of(positions->dtype()) >= 4, "it is indexed by a mask");
-    Shape spread = positions->sizes();
-    spread.resize(spread.size() + others - first, 1);
-    entry = l.reshape(l.cast(positions, DType::i64), spread);
-  }
-  return l.add("gather", {{"x", x}, {"from", from}, {"wrap", true}}, x->dtype(), l.sizes());
+  return l.add("gather",
+               {{"x", x}, {"from", numpy_index(l, x, std::ssize(l.sizes()))}, {"wrap", true}},
+               x->dtype(), l.sizes());
 }
 
 Results embedding_bag(Lowering& l) {
@@ -76,6 +50,43 @@ Results embedding_bag(Lowering& l) {
 }
 
 }  // namespace
+
+Argument::List along(int64_t dim, Value* positions) {
+  const Dims dims = natural_order(positions->rank());
+  Argument::List from(dims.begin(), dims.end());
+  from.at(dim) = positions;
+  return from;
+}
+
+/// NumPy's rule: the index tensors broadcast together, and their dimensions stand where they did if
+/// they are adjacent, and otherwise first.
+Argument::List numpy_index(Lowering& l, const Value* x, int64_t rank) {
+  Argument::List from = l["indices"].list();
+  from.resize(x->rank());
+  Dims indexed;
+  for (int64_t d = 0; d < x->rank(); ++d) {
+    if (!from[d].none()) indexed.push_back(d);
+  }
+  require(!indexed.empty(), "it has no index");
+  const int64_t others = x->rank() - std::ssize(indexed);
+  const int64_t added = rank - others;
+  const int64_t first =
+      indexed.back() - indexed.front() + 1 == std::ssize(indexed) ? indexed.front() : 0;
+  int64_t kept = 0;
+  for (Argument& entry : from) {
+    if (entry.none()) {
+      entry = kept < first ? kept : kept + added;
+      ++kept;
+      continue;
+    }
+    Value* positions = entry.value();
+    require(size_of(positions->dtype()) >= 4, "it is indexed by a mask");
+    Shape spread = positions->sizes();
+    spread.resize(spread.size() + others - first, 1);
+    entry = l.reshape(l.cast(positions, DType::i64), spread);
+  }
+  return from;
+}
 
 void add_indexing(Rules& rules) {
   rules.add({"gather"}, gather);

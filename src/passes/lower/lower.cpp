@@ -30,7 +30,8 @@ void place_outputs(Graph& graph, const Roots& roots) {
   std::unordered_map<int, int> sharers;
   std::vector<Node*> outputs = graph.snapshot();
   std::erase_if(outputs, [](const Node* node) {
-    return node->op != "output" || node->inputs().empty() || !node->inputs()[0]->traced;
+    return node->op != "output" || node->find("is_gradient") != nullptr || node->inputs().empty() ||
+           !node->inputs()[0]->traced;
   });
   for (const Node* node : outputs) ++sharers[node->inputs()[0]->placement().storage];
 
@@ -62,11 +63,17 @@ void place_outputs(Graph& graph, const Roots& roots) {
   }
 }
 
+/// A gradient that was not asked for is no tensor.
+bool is_left_out(const Node& node, const Value& result) {
+  return result.uses.empty() && node.op.find("_backward") != std::string::npos;
+}
+
 void check_plannable(const Graph& graph, const Node& node, bool takes_late) {
   for (const Value* input : node.inputs())
     require(!input->is_opaque() || (takes_late && input->is_ragged()), input->type.opaque);
   if (takes_late) return;
-  for (const Value* result : node.results) require(!result->is_opaque(), result->type.opaque);
+  for (const Value* result : node.results)
+    require(!result->is_opaque() || is_left_out(node, *result), result->type.opaque);
   for (const auto& entry : node.arguments()) {
     entry.second.for_each<Expr>(
         [&](const Expr& expr) { require(!graph.is_late(expr), "an argument depends on data"); });
@@ -75,8 +82,10 @@ void check_plannable(const Graph& graph, const Node& node, bool takes_late) {
 
 class Lowerer {
  public:
-  explicit Lowerer(Graph& graph) : graph_(graph), roots_(find_roots(graph)), traced_(roots_) {
+  Lowerer(Graph& graph, Purpose purpose)
+      : graph_(graph), purpose_(purpose), roots_(find_roots(graph)), traced_(roots_) {
     place_outputs(graph_, roots_);
+    lowering::drop_bag_leftovers(graph_);
   }
 
   Fusions run() {
@@ -101,7 +110,7 @@ class Lowerer {
 
  private:
   void lower_node(Node& node) {
-    Lowering lowering(graph_, node, roots_);
+    Lowering lowering(graph_, node, roots_, purpose_);
     const auto& table = lowering::rules().table;
     const auto rule = table.find(
         node.op.starts_with("aten.") ? lowering.name() : node.op.substr(0, node.op.rfind('.')));
@@ -112,6 +121,7 @@ class Lowerer {
     require(node.bindings.empty() || !lowering.effects.empty(), "a size depends on data");
     for (size_t i = 0; i < node.results.size(); ++i) {
       const Value* result = node.results[i];
+      if (i < values.size() && is_left_out(node, *result)) values[i] = nullptr;
       if (i < values.size() && values[i] != nullptr) {
         require(result->is_opaque() == values[i]->is_ragged(), "a size depends on data");
         if (result->is_opaque()) continue;
@@ -159,6 +169,7 @@ class Lowerer {
   }
 
   Graph& graph_;
+  Purpose purpose_;
   Roots roots_;
   const Roots traced_;
   std::unordered_map<const Node*, std::vector<const Value*>> originals_;
@@ -167,6 +178,6 @@ class Lowerer {
 
 }  // namespace
 
-Fusions lower(Graph& graph) { return Lowerer(graph).run(); }
+Fusions lower(Graph& graph, Purpose purpose) { return Lowerer(graph, purpose).run(); }
 
 }  // namespace strop

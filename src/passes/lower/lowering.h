@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "passes/builder.h"
+#include "passes/passes.h"
 
 namespace strop::lowering {
 
@@ -21,8 +22,10 @@ using Roots = std::unordered_map<int, Value*>;
 /// node stays foreign, so a new overload or argument of an op can cost speed but not correctness.
 class Lowering : public Builder {
  public:
-  Lowering(Graph& graph, const Node& node, const Roots& roots)
-      : Builder(graph, &node), node_(node), roots_(roots) {}
+  Lowering(Graph& graph, const Node& node, const Roots& roots, Purpose purpose)
+      : Builder(graph, &node), purpose(purpose), node_(node), roots_(roots) {}
+
+  const Purpose purpose;
 
   /// The part of the op's name between the dots.
   std::string name() const;
@@ -50,6 +53,10 @@ class Lowering : public Builder {
     return dim < 0 ? dim + std::max<int64_t>(rank, 1) : dim;
   }
 
+  /// Whether anything uses this result.
+  bool wants(size_t result) const {
+    return result < node_.results.size() && !node_.results[result]->uses.empty();
+  }
   /// Of the first result.
   DType dtype() const { return node_.result()->dtype(); }
   const Shape& sizes() const { return node_.result()->sizes(); }
@@ -107,8 +114,36 @@ void add_images(Rules& rules);
 void add_recurrent(Rules& rules);
 void add_features(Rules& rules);
 void add_assertions(Rules& rules);
+void add_activation_gradients(Rules& rules);
+void add_scattering(Rules& rules);
+void add_batch_norms(Rules& rules);
+void add_convolutions(Rules& rules);
+void add_losses(Rules& rules);
+void add_attention(Rules& rules);
+
+/// Torch's gradient of a bag reads what its forward op leaves over, and ours needs none of that.
+void drop_bag_leftovers(Graph& graph);
 
 const Rules& rules();
+
+/// A vector with an element for each channel of `x`, shaped to broadcast against it.
+Value* per_channel(Lowering& l, Value* vector, const Value* x);
+/// Instance norm, if there is a group for each channel. It reads weight, bias and eps.
+Results normalise_groups(Lowering& l, Value* x, const Expr& groups);
+
+/// The arguments of an "attention" node. With no `scale`, it is one over the root of the depth.
+Arguments attention_arguments(Value* q, Value* k, Value* v, Value* mask, const Argument& scale,
+                              bool causal, bool zero_masked_rows);
+
+/// What `gather` and `scatter_add` take as from, for `torch.gather`'s index along `dim`.
+Argument::List along(int64_t dim, Value* positions);
+/// The same for NumPy's indexing of `x`, by the argument indices, with a result of `rank`.
+Argument::List numpy_index(Lowering& l, const Value* x, int64_t rank);
+
+/// Sizes as batch x channel x height x width. One spatial dimension is two, with a height of 1.
+Shape as_image(Shape sizes, int64_t sides);
+/// A value for the height and one for the width. A single value stands for both.
+Shape pair_of(const Argument& given, int64_t sides, int64_t neutral);
 
 /// Where a Python slice starts in a dimension of `size`.
 Expr slice_start(const Argument& start, const Expr& size);

@@ -127,14 +127,15 @@ Results triangle(Lowering& l) {
                           l.scalar(l.dtype(), 0)});
 }
 
-/// What a write to a slice becomes in a functional graph.
+/// What a write to a slice becomes in a functional graph. A slice's gradient is written to zeros.
 Results overwrite(Lowering& l) {
-  l.ignore({"end"});
-  Value* x = l.tensor("self");
-  Value* part = l.operand("src", l.dtype());
+  l.ignore({"end", "input_sizes"});
+  const bool is_gradient = l["self"].none();
+  Value* x = is_gradient ? l.expand(l.scalar(l.dtype(), 0), l.sizes()) : l.tensor("self");
+  Value* part = l.operand(is_gradient ? "grad_output" : "src", l.dtype());
   const int64_t dim = l.dim("dim", x->rank());
   const Expr& size = x->sizes()[dim];
-  const bool is_select = l.name() == "select_scatter";
+  const bool is_select = l.name().starts_with("select");
   if (is_select) part = l.reshape(part, with_size(x->sizes(), dim, 1));
   require(part->rank() == x->rank(), "its source is broadcast");
   return l.add(
@@ -164,7 +165,8 @@ Results shuffle_pixels(Lowering& l) {
 }  // namespace
 
 void add_movement(Rules& rules) {
-  rules.add({"zeros", "zeros_like", "new_zeros", "zero", "empty", "empty_like", "new_empty"},
+  rules.add({"zeros", "zeros_like", "new_zeros", "zero", "empty", "empty_like", "new_empty",
+             "new_empty_strided"},
             filled_with([](Lowering& l) { return l.scalar(l.dtype(), 0); }));
   rules.add({"ones", "ones_like", "new_ones"},
             filled_with([](Lowering& l) { return l.scalar(l.dtype(), 1); }));
@@ -186,7 +188,7 @@ void add_movement(Rules& rules) {
   rules.add({"reflection_pad1d", "reflection_pad2d", "replication_pad1d", "replication_pad2d"},
             pad_with_edges);
   rules.add({"tril", "triu"}, triangle);
-  rules.add({"slice_scatter", "select_scatter"}, overwrite);
+  rules.add({"slice_scatter", "select_scatter", "slice_backward", "select_backward"}, overwrite);
   rules.add({"pixel_shuffle", "pixel_unshuffle"}, shuffle_pixels);
 }
 

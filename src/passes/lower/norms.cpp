@@ -1,39 +1,63 @@
-// Normalisation layers and softmax.
+// Layer norm, group norm and softmax, and their gradients.
+#include <limits>
+
 #include "passes/lower/lowering.h"
 
 namespace strop::lowering {
 namespace {
 
-/// A vector with an element for each channel of `x`, shaped to broadcast against it.
-Value* per_channel(Lowering& l, Value* vector, const Value* x) {
-  return l.reshape(vector, with_size(Shape(x->rank() - 1, 1), 0, x->sizes()[1]));
+/// With its statistics, if the source's second or third result is used.
+std::vector<Value*> norm(Lowering& l, Value* rows, Value* weight, Value* bias, double epsilon,
+                         bool centre) {
+  Value* plain = l.norm(rows, weight, bias, epsilon, centre);
+  if (!centre || !(l.wants(1) || l.wants(2))) return {plain};
+  const Type each_row{DType::f32, with_size(rows->sizes(), rows->rank() - 1, 1)};
+  return l.node("norm", plain->producer->arguments(), {rows->type, each_row, each_row}).results;
 }
 
-Value* affine(Lowering& l, Value* x, Value* scale, Value* shift) {
-  if (scale != nullptr) x = l.call("mul", {x, per_channel(l, scale, x)});
-  return shift != nullptr ? l.call("add", {x, per_channel(l, shift, x)}) : x;
+/// Reads the arguments mean and rstd.
+std::vector<Value*> norm_gradients(Lowering& l, Value* grad, Value* rows, Value* weight) {
+  const Shape each_row = with_size(rows->sizes(), rows->rank() - 1, 1);
+  const Type vector{DType::f32, {rows->sizes().back()}};
+  return l
+      .node("norm_gradient",
+            {{"grad", l.reshape(grad, rows->sizes())},
+             {"x", rows},
+             {"means", l.reshape(l.floats("mean"), each_row)},
+             {"factors", l.reshape(l.floats("rstd"), each_row)},
+             {"weight", weight}},
+            {rows->type, vector, vector})
+      .results;
+}
+
+Value* layer_rows(Lowering& l) {
+  Value* x = l.floats("input");
+  const auto kept = x->sizes().size() - l["normalized_shape"].list().size();
+  Shape rows(x->sizes().begin(), x->sizes().begin() + static_cast<int64_t>(kept));
+  rows.push_back(product(std::span(x->sizes()).subspan(kept)));
+  return l.reshape(x, rows);
+}
+
+Value* flat(Lowering& l, const std::string& name) {
+  Value* x = l.floats(name);
+  return x != nullptr ? l.reshape(x, {product(x->sizes())}) : nullptr;
 }
 
 Results layer_norm(Lowering& l) {
-  Value* x = l.floats("input");
-  const auto kept = x->sizes().size() - l["normalized_shape"].list().size();
-  const Expr length = product(std::span(x->sizes()).subspan(kept));
-  Shape rows(x->sizes().begin(), x->sizes().begin() + static_cast<int64_t>(kept));
-  rows.push_back(length);
-  const auto flat = [&](Value* vector) {
-    return vector != nullptr ? l.reshape(vector, {length}) : nullptr;
-  };
   const double epsilon = l["eps"].none() ? std::numeric_limits<float>::epsilon() : l["eps"].real();
-  return l.norm(l.reshape(x, rows), flat(l.floats("weight")), flat(l.floats("bias")), epsilon,
-                l.name() == "native_layer_norm");
+  return norm(l, layer_rows(l), flat(l, "weight"), flat(l, "bias"), epsilon,
+              l.name() == "native_layer_norm");
 }
 
-Value* normalise_groups(Lowering& l, Value* x, const Expr& groups) {
+Results layer_norm_gradient(Lowering& l) {
+  l.ignore({"bias", "output_mask"});
+  return norm_gradients(l, l.floats("grad_out"), layer_rows(l), flat(l, "weight"));
+}
+
+Value* group_rows(Lowering& l, Value* x, const Expr& groups) {
   const Expr length =
       Expr::apply("floordiv", {x->sizes()[1], groups}) * product(std::span(x->sizes()).subspan(2));
-  Value* rows = l.norm(l.reshape(x, {x->sizes()[0], groups, length}), nullptr, nullptr,
-                       l["eps"].real(), true);
-  return affine(l, l.reshape(rows, x->sizes()), l.floats("weight"), l.floats("bias"));
+  return l.reshape(x, {x->sizes()[0], groups, length});
 }
 
 Results group_norm(Lowering& l) {
@@ -41,45 +65,72 @@ Results group_norm(Lowering& l) {
   return normalise_groups(l, l.floats("input"), l["group"].expr());
 }
 
-/// With stored statistics this is a scale and a shift for each channel. They are worked out on
-/// every call, from the buffers as they are then, and a convolution applies them in its epilogue.
-Results batch_norm(Lowering& l) {
-  l.ignore({"momentum"});
+Results group_norm_gradient(Lowering& l) {
+  l.ignore({"N", "C", "HxW", "output_mask"});
   Value* x = l.floats("input");
-  if (l.flag("training")) {
-    require(l["running_mean"].none() && l["running_var"].none() && x->sizes()[0] == 1,
-            "there is no kernel for batch norm in training");
-    return normalise_groups(l, x, x->sizes()[1]);  // Instance norm arrives in this form.
-  }
-  require(!l["running_mean"].none() && !l["running_var"].none(), "it has no statistics");
-  Value* scale =
-      l.call("rsqrt", {l.call("add", {l.floats("running_var"), l.operand("eps", DType::f32)})});
-  if (Value* weight = l.floats("weight")) scale = l.call("mul", {scale, weight});
-  Value* shift = l.call("neg", {l.call("mul", {l.floats("running_mean"), scale})});
-  if (Value* bias = l.floats("bias")) shift = l.call("add", {shift, bias});
-  return affine(l, x, scale, shift);
+  Value* grad = l.floats("grad_out");
+  Value* weight = l.floats("weight");
+  Value* rows = group_rows(l, x, l["group"].expr());
+  const auto each_row = [&](const char* name) {
+    return l.reshape(l.floats(name), with_size(rows->sizes(), 2, 1));
+  };
+  Value* normed = l.call("mul", {l.call("sub", {rows, each_row("mean")}), each_row("rstd")});
+  Dims others = natural_order(x->rank());
+  std::erase(others, 1);
+  Value* scaled = weight != nullptr ? l.call("mul", {grad, per_channel(l, weight, x)}) : grad;
+  return {norm_gradients(l, scaled, rows, nullptr)[0],
+          l.reduce("sum", l.call("mul", {grad, l.reshape(normed, x->sizes())}), others),
+          l.reduce("sum", grad, others)};
+}
+
+/// Swaps the argument dim with the last dimension.
+Value* with_dim_last(Lowering& l, Value* x) {
+  if (x->rank() == 0) x = l.reshape(x, {1});
+  return l.transpose(x, l.dim("dim", x->rank()), x->rank() - 1);
 }
 
 Results softmax(Lowering& l) {
   l.ignore({"half_to_float", "dtype"});
-  Value* x = l.cast(l.floats("self"), l.dtype());
-  if (x->rank() == 0) x = l.reshape(x, {1});
-  const int64_t dim = l.dim("dim", x->rank());
-  Value* rows = l.transpose(x, dim, x->rank() - 1);
+  Value* rows = with_dim_last(l, l.cast(l.floats("self"), l.dtype()));
   const char* kind = l.name() == "_log_softmax"    ? "log"
                      : l.name() == "_safe_softmax" ? "safe"
                                                    : "plain";
-  return l.transpose(l.add("softmax", {{"x", rows}, {"kind", kind}}, DType::f32, rows->sizes()),
-                     dim, x->rank() - 1);
+  return with_dim_last(l,
+                       l.add("softmax", {{"x", rows}, {"kind", kind}}, DType::f32, rows->sizes()));
+}
+
+Results softmax_gradient(Lowering& l) {
+  l.ignore({"input_dtype"});
+  Value* grad = with_dim_last(l, l.floats("grad_output"));
+  Value* y = with_dim_last(l, l.floats("output"));
+  return with_dim_last(
+      l, l.add("softmax_gradient",
+               {{"grad", grad}, {"y", y}, {"is_log", l.name().starts_with("_log")}}, DType::f32,
+               y->sizes()));
 }
 
 }  // namespace
 
+Value* per_channel(Lowering& l, Value* vector, const Value* x) {
+  return l.reshape(vector, with_size(Shape(x->rank() - 1, 1), 0, x->sizes()[1]));
+}
+
+Results normalise_groups(Lowering& l, Value* x, const Expr& groups) {
+  auto results = norm(l, group_rows(l, x, groups), nullptr, nullptr, l["eps"].real(), true);
+  Value*& y = results[0];
+  y = l.reshape(y, x->sizes());
+  if (Value* weight = l.floats("weight")) y = l.call("mul", {y, per_channel(l, weight, x)});
+  if (Value* bias = l.floats("bias")) y = l.call("add", {y, per_channel(l, bias, x)});
+  return results;
+}
+
 void add_norms(Rules& rules) {
   rules.add({"native_layer_norm", "_fused_rms_norm"}, layer_norm);
+  rules.add({"native_layer_norm_backward"}, layer_norm_gradient);
   rules.add({"native_group_norm"}, group_norm);
-  rules.add({"_native_batch_norm_legit_no_training", "_native_batch_norm_legit"}, batch_norm);
+  rules.add({"native_group_norm_backward"}, group_norm_gradient);
   rules.add({"_softmax", "_log_softmax", "_safe_softmax"}, softmax);
+  rules.add({"_softmax_backward_data", "_log_softmax_backward_data"}, softmax_gradient);
 }
 
 }  // namespace strop::lowering

@@ -1,4 +1,4 @@
-// Matrix products and attention, and torch's fused transformer layers, which are made of them.
+// Matrix products, and torch's fused transformer layers, which are made of them.
 #include "passes/lower/lowering.h"
 
 namespace strop::lowering {
@@ -27,27 +27,6 @@ Rule product_plus(const char* first, const char* second) {
     Value* product = scaled(product_of(l, l.floats(first), l.floats(second)), "alpha");
     return l["beta"].real() == 0 ? product : l.call("add", {product, scaled(term, "beta")});
   };
-}
-
-Value* attend(Lowering& l, Value* q, Value* k, Value* v, Value* mask, const Argument& scale,
-              bool causal, bool zero_masked_rows) {
-  const Expr factor = scale.none() ? Expr::apply("div", {1, Expr::apply("sqrt", {q->sizes()[3]})})
-                                   : Expr::real(scale.real());
-  return l.add("attention",
-               {{"q", q},
-                {"k", k},
-                {"v", v},
-                {"mask", mask},
-                {"scale", factor},
-                {"causal", causal},
-                {"zero_masked_rows", zero_masked_rows}},
-               DType::f32, with_size(q->sizes(), 3, v->sizes()[3]));
-}
-
-Results flash_attention(Lowering& l) {
-  require(l["dropout_p"].real() == 0, "there is no kernel for attention with dropout");
-  return attend(l, l.floats("query"), l.floats("key"), l.floats("value"), l.floats("attn_mask"),
-                l["scale"], l.flag("is_causal"), true);
 }
 
 Value* dense(Lowering& l, Value* x, const std::string& weight, const std::string& bias) {
@@ -80,8 +59,10 @@ Value* multi_head(Lowering& l, const std::array<Value*, 3>& inputs, const Expr& 
                                              Expr::apply("floordiv", {width, heads})}),
                                1, 2);
   }
-  Value* mixed =
-      attend(l, projected[0], projected[1], projected[2], additive_mask(l), {}, false, false);
+  Value* mixed = l.add("attention",
+                       attention_arguments(projected[0], projected[1], projected[2],
+                                           additive_mask(l), {}, false, false),
+                       DType::f32, projected[0]->sizes());
   return dense(l, l.reshape(l.transpose(mixed, 1, 2), inputs[0]->sizes()), "proj_weight",
                "proj_bias");
 }
@@ -114,7 +95,6 @@ void add_products(Rules& rules) {
   rules.add({"addmm"}, product_plus("mat1", "mat2"));
   rules.add({"addmv"}, product_plus("mat", "vec"));
   rules.add({"baddbmm"}, product_plus("batch1", "batch2"));
-  rules.add({"_scaled_dot_product_flash_attention_for_cpu"}, flash_attention);
   rules.add({"_transformer_encoder_layer_fwd"}, encoder_layer);
   rules.add({"_native_multi_head_attention"}, [](Lowering& l) {
     l.ignore({"need_weights", "average_attn_weights"});

@@ -228,9 +228,9 @@ TEST(Convolution, WinogradMatchesTheReferenceAndKeepsInfinitiesLocal) {
       Floats workspace(conv.workspace_floats());
       Floats out(expected.size(), NAN);
       with_team(2, conv.scratch_bytes(), [&](const Team& team) {
-        Winograd::pack(patch, weights.data(), 17, 19, packed.data(), team);
+        Winograd::pack(patch, {weights.data(), 17 * 9, 9}, 17, 19, packed.data(), team);
         conv.run(
-            in.data(), packed.data(), weights.data(), workspace.data(), out.data(),
+            in.data(), packed.data(), {weights.data(), 17 * 9, 9}, workspace.data(), out.data(),
             [&](const Rectangle& area) { add_one(out, 19, area); }, team);
       });
       expect_close(out, expected, 1e-4);

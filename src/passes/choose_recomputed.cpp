@@ -1,0 +1,104 @@
+// A view is always made again. An elementwise result is, if all that it reads is at hand anyway or
+// much smaller than it. So is all that lies inside a region of torch.utils.checkpoint.
+#include <algorithm>
+#include <optional>
+#include <unordered_map>
+
+#include "kernels/map.h"
+#include "ops/op.h"
+#include "passes/match.h"
+#include "passes/training.h"
+
+namespace strop {
+namespace {
+
+/// Cycles for a vector, as in kernels/functions-inl.h. It covers a GELU that is written out.
+constexpr int kMostCycles = 96;
+
+bool is_view(const Node* node) {
+  return node != nullptr && !node->is_foreign() && node->op != "output" &&
+         op_named(node->op).is_view;
+}
+
+const Value* before_views(const Value* value) {
+  while (is_view(value->producer)) value = operand(value->producer, "x");
+  return value;
+}
+
+std::optional<int> cycles_of(const Node& node) {
+  if (node.op == "scalar" || node.op == "arange" || node.op == "dropout_factors") return 1;
+  const kernels::Function* function = kernels::find_function(node.op);
+  return function != nullptr ? std::optional(function->cycles) : std::nullopt;
+}
+
+class Chooser {
+ public:
+  Chooser(const Graph& graph, std::span<Node* const> forward, std::span<Value* const> needed)
+      : graph_(graph) {
+    for (const Value* value : needed) at_hand_.insert(before_views(value));
+    for (const Input& input : graph.inputs()) {
+      if (input.is_parameter) at_hand_.insert(input.value);
+    }
+    for (const Node* node : forward) {
+      for (const Value* input : node->inputs()) {
+        const Value* base = before_views(input);
+        if (base->producer != nullptr && base->producer->checkpoint != node->checkpoint)
+          leave_region_.insert(base);
+      }
+    }
+    for (const Node* node : forward) decide(*node);
+  }
+
+  std::unordered_set<const Value*> recomputed;
+
+ private:
+  void decide(const Node& node) {
+    if (node.has_effects) return;
+    for (const Value* result : node.results) {
+      if (is_view(&node) || (node.checkpoint >= 0 && !leave_region_.contains(result))) {
+        recomputed.insert(result);
+      } else if (const auto cycles = cost_of(node); cycles && *cycles <= kMostCycles) {
+        recomputed.insert(result);
+        costs_[result] = *cycles;
+      }
+    }
+  }
+
+  /// Nothing if it would take another large value to be kept.
+  std::optional<int> cost_of(const Node& node) const {
+    std::optional<int> cycles = cycles_of(node);
+    if (!cycles) return std::nullopt;
+    for (const Value* input : node.inputs()) {
+      const Value* base = before_views(input);
+      if (const auto known = costs_.find(base); known != costs_.end()) {
+        *cycles += known->second;
+        continue;
+      }
+      // An input that eager does not keep is the caller's to overwrite.
+      const bool is_small = base->producer != nullptr && !base->is_opaque() &&
+                            (base->rank() == 0 || 8 * bytes_of(base) <= bytes_of(node.result()));
+      if (recomputed.contains(base) || !(base->constant || at_hand_.contains(base) || is_small))
+        return std::nullopt;
+    }
+    return cycles;
+  }
+
+  int64_t bytes_of(const Value* value) const {
+    return as_integer(graph_.example(product(value->sizes()))) * size_of(value->dtype());
+  }
+
+  const Graph& graph_;
+  std::unordered_set<const Value*> at_hand_;
+  std::unordered_set<const Value*> leave_region_;
+  std::unordered_map<const Value*, int> costs_;
+};
+
+}  // namespace
+
+std::unordered_set<const Value*> choose_recomputed(const Graph& graph,
+                                                   std::span<Node* const> forward,
+                                                   std::span<Value* const> needed) {
+  return Chooser(graph, forward, needed).recomputed;
+}
+
+}  // namespace strop

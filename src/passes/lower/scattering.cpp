@@ -1,0 +1,114 @@
+// Ops that add at positions given by a tensor: the gradients of those of indexing.cpp.
+#include "passes/lower/lowering.h"
+
+namespace strop::lowering {
+namespace {
+
+Results index_add(Lowering& l) {
+  Value* x = l.floats("self");
+  require(x->rank() > 0, "it has no dimensions");
+  Value* values = l.call("mul", {l.floats("source"), l.operand("alpha", DType::f32)});
+  return l.add_at(x, l.dim("dim", x->rank()), l.tensor("index"), values);
+}
+
+Results scatter_add(Lowering& l) {
+  Value* x = l.floats("self");
+  Value* positions = l.operand("index", DType::i64);
+  Value* values = l.floats("src");
+  require(x->rank() > 0 && positions->rank() == x->rank() && values->rank() == x->rank(),
+          "its index has another number of dimensions");
+  for (int64_t d = 0; d < x->rank(); ++d) values = l.slice(values, d, 0, positions->sizes()[d]);
+  return l.scatter_add(x, values, along(l.dim("dim", x->rank()), positions));
+}
+
+Results index_put(Lowering& l) {
+  require(l.flag("accumulate"), "there is no kernel for it unless it accumulates");
+  Value* x = l.floats("self");
+  Value* values = l.floats("values");
+  Shape listed;
+  int64_t rank = x->rank();
+  l["indices"].for_each<Value*>([&](const Value* index) {
+    listed = broadcast(listed, index->sizes());
+    --rank;
+  });
+  rank += std::ssize(listed);
+  require(values->rank() <= rank, "its values have more dimensions");
+  const Argument::List from = numpy_index(l, x, rank);
+  Shape sizes(rank, 1);
+  for (int64_t d = 0; d < x->rank(); ++d) {
+    if (const auto* positions = from[d].get<Value*>()) {
+      sizes = broadcast(sizes, (*positions)->sizes());
+    } else {
+      sizes[from[d].integer()] = x->sizes()[d];
+    }
+  }
+  return l.scatter_add(x, l.expand(values, sizes), from, true);
+}
+
+/// Zeros the rows of `values` whose id is the argument padding_idx.
+Value* without_padding(Lowering& l, Value* ids, Value* values) {
+  if (l["padding_idx"].expr() == -1) return values;
+  Shape sizes = ids->sizes();
+  sizes.emplace_back(1);
+  return l.call("where", {l.test("eq", l.reshape(ids, sizes), l.operand("padding_idx", DType::i64)),
+                          l.real(0), values});
+}
+
+Results embedding_gradient(Lowering& l) {
+  l.ignore({"num_weights"});
+  require(!l.flag("scale_grad_by_freq"), "there is no kernel for scaling by frequency");
+  Value* ids = l.operand("indices", DType::i64);
+  return l.add_at(l.zeros(l.sizes()), 0, ids, without_padding(l, ids, l.floats("grad_output")));
+}
+
+bool is_plain_bag_gradient(const Node& node) {
+  if (node.op != "aten._embedding_bag_backward.default") return false;
+  for (const Value* value :
+       {node["grad"].value(), node["indices"].value(), node["offsets"].value(), node.result()}) {
+    if (value->is_opaque()) return false;
+  }
+  return node.result()->dtype() == DType::f32 && node["mode"].integer() != 2 &&
+         !node["sparse"].flag() && !node["scale_grad_by_freq"].flag();
+}
+
+Results bag_gradient(Lowering& l) {
+  require(is_plain_bag_gradient(l.source()), "there is no kernel for this kind of bag");
+  l.ignore({"num_weights", "sparse", "scale_grad_by_freq"});
+  Value* grad = l.floats("grad");
+  Value* ids = l.operand("indices", DType::i64);
+  Value* offsets = l.tensor("offsets");
+  const Expr count = ids->sizes().at(0);
+  // An id's bag is the last that starts at or before it.
+  Value* starts = l.add_at(l.zeros({count + 1}), 0, offsets, l.expand(l.real(1), offsets->sizes()));
+  Value* bags = l.add("running_sum", {{"x", l.cast(starts, DType::i64)}, {"dim", 0}}, DType::i64,
+                      starts->sizes());
+  bags = l.call("sub", {l.slice(bags, 0, 0, count), l.scalar(DType::i64, 1)});
+  if (l["mode"].integer() == 1) {
+    Value* members = without_padding(l, ids, l.expand(l.real(1), {count, 1}));
+    grad = l.call("div", {grad, l.add_at(l.zeros({grad->sizes()[0], 1}), 0, bags, members)});
+  }
+  Value* values = l.take(grad, 0, bags);
+  if (Value* weights = l.floats("per_sample_weights"))
+    values = l.call("mul", {values, l.reshape(weights, {count, 1})});
+  return l.add_at(l.zeros(l.sizes()), 0, ids, without_padding(l, ids, values));
+}
+
+}  // namespace
+
+void drop_bag_leftovers(Graph& graph) {
+  for (Node* node : graph.snapshot()) {
+    if (!is_plain_bag_gradient(*node)) continue;
+    for (const char* name : {"offset2bag", "bag_size", "maximum_indices"})
+      graph.set(*node, name, {});
+  }
+}
+
+void add_scattering(Rules& rules) {
+  rules.add({"index_add"}, index_add);
+  rules.add({"scatter_add"}, scatter_add);
+  rules.add({"index_put", "_unsafe_index_put"}, index_put);
+  rules.add({"embedding_dense_backward"}, embedding_gradient);
+  rules.add({"_embedding_bag_backward"}, bag_gradient);
+}
+
+}  // namespace strop::lowering

@@ -1,0 +1,54 @@
+// A result that the loss never read has no tangent. As in eager, what follows from it alone is not
+// computed, so its parameters get no gradient, and no infinity there can turn a zero into a NaN.
+#include <algorithm>
+#include <unordered_map>
+
+#include "base/function_ref.h"
+#include "passes/builder.h"
+#include "passes/match.h"
+#include "passes/training.h"
+
+namespace strop {
+namespace {
+
+/// What is left of a node that reads both present and absent values.
+void leave_out(Graph& graph, Node& node, FunctionRef<bool(const Value*)> is_absent) {
+  for (const auto& [term, other] : either_order(node.op == "add" ? &node : nullptr)) {
+    if (is_absent(other) && term->sizes() == node.result()->sizes())
+      return graph.replace(node.result(), term);
+  }
+  for (auto [name, argument] : Arguments(node.arguments())) {
+    // Whatever the engine cannot fill follows from the zeros that stand in for absent tangents.
+    argument.for_each<Value*>([&](Value*& value) {
+      if (!is_absent(value) || value->is_opaque() || value->dtype() != DType::f32) return;
+      value = Builder(graph, &node).zeros(value->sizes());
+    });
+    graph.set(node, name, argument);
+  }
+}
+
+}  // namespace
+
+void prune_backward(Graph& graph, const std::vector<bool>& given, const std::vector<bool>& wanted) {
+  std::unordered_map<const Value*, bool> is_present;  // Of the values that follow from tangents.
+  const auto tangents = std::span(graph.inputs()).last(given.size());
+  for (size_t i = 0; i < given.size(); ++i) is_present[tangents[i].value] = given[i];
+  const auto is_absent = [&](const Value* x) { return is_present.contains(x) && !is_present[x]; };
+  const auto is_given = [&](const Value* x) { return is_present.contains(x) && is_present[x]; };
+  size_t output = 0;
+  for (Node* node : graph.snapshot()) {
+    const bool has_absent = std::ranges::any_of(node->inputs(), is_absent);
+    const bool has_given = std::ranges::any_of(node->inputs(), is_given);
+    if (node->op == "output") {
+      if (!wanted.at(output++) || has_absent) graph.set(*node, "x", {});
+    } else if (has_absent || has_given) {
+      for (const Value* result : node->results) is_present[result] = has_given;
+      if (!has_given) node->has_effects = false;
+      if (has_given && has_absent) leave_out(graph, *node, is_absent);
+    }
+  }
+  Fusions unused;
+  passes::remove_dead_code(graph, unused);
+}
+
+}  // namespace strop
