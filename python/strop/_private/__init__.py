@@ -1,0 +1,17 @@
+"""Every use of torch's private Python API. A new version of torch can break only this package."""
+
+# ruff: noqa: F401, F403
+
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.eval_frame import skip_code
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.utils._pytree import tree_flatten
+
+from strop._private.aot import *
+from strop._private.calls import *
+from strop._private.dynamo import *
+from strop._private.exporting import *
+from strop._private.guards import *
+from strop._private.state import *
+from strop._private.tensors import *

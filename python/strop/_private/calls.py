@@ -1,0 +1,83 @@
+"""How a module is called. `nn.Module.compile` attaches at the same place."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import nn
+
+
+def call_hook(module: nn.Module) -> Any:
+    return module.__dict__.get("_compiled_call_impl")
+
+
+def set_call_hook(module: nn.Module, hook: Callable[..., Any] | None) -> None:
+    if hook is None:
+        module.__dict__.pop("_compiled_call_impl", None)
+    else:
+        module.__dict__["_compiled_call_impl"] = hook
+
+
+def call_plainly(self: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Runs the module's hooks and `forward`. It is also where capture starts."""
+    return self._call_impl(*args, **kwargs)
+
+
+def all_calls_through(
+    function: Callable[[nn.Module, Any, Any], Any],
+) -> contextlib.AbstractContextManager[Any]:
+    """Takes the place of every module's `__call__`. Hooks would turn off torch's fast paths."""
+    return mock.patch.object(
+        nn.Module, "__call__", lambda self, *args, **kwargs: function(self, args, kwargs)
+    )
+
+
+def set_default_call_hook(function: Callable[[nn.Module, Any, Any], Any]) -> None:
+    """For the modules that have none of their own."""
+
+    def hook(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return self._call_impl(*args, **kwargs)
+        return function(self, args, kwargs)
+
+    nn.Module._compiled_call_impl = hook
+
+
+@contextlib.contextmanager
+def timing_calls(module: nn.Module) -> Iterator[list[float]]:
+    """Gives the seconds of each call of the module, through whatever hook it has."""
+    spent: list[float] = []
+    hook = call_hook(module)
+
+    def timed(*args: Any, **kwargs: Any) -> Any:
+        start = time.perf_counter()
+        result = (hook or module._call_impl)(*args, **kwargs)
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        spent.append(time.perf_counter() - start)
+        return result
+
+    set_call_hook(module, timed)
+    try:
+        yield spent
+    finally:
+        set_call_hook(module, hook)
+
+
+_CALLER = nn.Module._wrapped_call_impl.__code__
+
+
+def module_calling_hook() -> nn.Module | None:
+    """For a call hook to ask. There is none if Dynamo has inlined the module's `__call__`."""
+    frame = sys._getframe(2)
+    return frame.f_locals["self"] if frame.f_code is _CALLER else None
+
+
+def without_torch_compile(module: nn.Module) -> nn.Module:
+    """What `torch.compile` wrapped to make this module, or else the module."""
+    is_wrapper = isinstance(module, torch._dynamo.eval_frame.OptimizedModule)
+    return module.get_submodule("_orig_mod") if is_wrapper else module

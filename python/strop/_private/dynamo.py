@@ -1,0 +1,227 @@
+"""Dynamo's captures, and what its graphs know."""
+
+import contextlib
+import functools
+import re
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
+from types import CodeType, FunctionType, MethodType
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, fx, nn
+from torch._C._dynamo import eval_frame
+from torch._dynamo import config, convert_frame, trace_rules
+from torch._dynamo.exc import RestartAnalysis
+from torch._dynamo.guards import (
+    get_guard_fail_reason_helper,
+)
+from torch._dynamo.hooks import Hooks
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
+from torch.fx.experimental import _config as shape_config
+
+from strop._private.aot import unguarded_convolutions
+from strop._private.calls import call_plainly
+
+# Dynamo steers itself with these, so a backend must let them through.
+RESTARTS = (RestartAnalysis,)
+
+# Torch's annotations of these are missing or too narrow.
+set_eval_frame: Callable[[Any], Any] = eval_frame.set_eval_frame
+_shape_config: Any = shape_config
+_compiler_config: Any = torch.compiler.config
+
+Frame = Any
+# Takes whether sizes are symbolic, the names of integer attributes that are, and the sources of the
+# vectors whose length may be anything, 0 and 1 included.
+Capture = Callable[[bool, Sequence[str], Collection[str]], Any]
+Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
+
+
+def _is_transformer_forward(code: CodeType) -> bool:
+    """Dynamo starts no capture in torch's own code. These break the graph to look at their masks,
+    and would otherwise run eagerly from there on."""
+    return code.co_filename == nn.modules.transformer.__file__ and "forward" in code.co_name
+
+
+class FrameHandler:
+    """What Dynamo calls for each Python frame that none of its captures fits."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._torchdynamo_orig_backend = backend  # Dynamo keys its captures by this.
+        self._hooks = Hooks()
+        self._convert_any = convert_frame.convert_frame(backend, self._hooks)
+        self._convert_users = convert_frame.catch_errors_wrapper(self._convert_any, self._hooks)
+
+    def _convert(self, frame: Frame, entry: Any, state: Any) -> Any:
+        if _is_transformer_forward(frame.f_code):
+            return self._convert_any(frame, entry, self._hooks, state)
+        return self._convert_users(frame, entry, state)
+
+    def __call__(self, frame: Frame, entry: Any, state: Any) -> Any:
+        if trace_rules.check(frame.f_code) and not _is_transformer_forward(frame.f_code):
+            return self._convert(frame, entry, state)
+
+        def capture(dynamic: bool, integers: Sequence[str], lists: Collection[str]) -> Any:
+            sources = [
+                re.escape(re.sub(r"^(\w+)(?<!^G)", r"L['\1']", name)) + "$" for name in integers
+            ]
+            sources.append(torch.compiler.config.dynamic_sources)
+            unbacked = [re.sub(r"\W", ".", source) + "$" for source in lists]
+            unbacked.append(torch.compiler.config.unbacked_sources)
+            with (
+                config.patch(
+                    allow_rnn=True,
+                    assume_static_by_default=not dynamic,
+                    automatic_dynamic_shapes=dynamic,
+                    optimize_ddp=False,
+                    specialize_float=True,
+                    suppress_errors=False,
+                    recompile_limit=1 << 20,  # The subclass decides when to stop.
+                    accumulated_recompile_limit=1 << 20,
+                ),
+                _shape_config.patch(use_duck_shape=False),
+                _compiler_config.patch(
+                    dynamic_sources=",".join(filter(None, sources)),
+                    unbacked_sources=",".join(filter(None, unbacked)),
+                ),
+                unguarded_convolutions(),
+            ):
+                return self._convert(frame, entry, state)
+
+        # None runs this one frame, and all that it calls, without Dynamo.
+        eagerly = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
+        return self.handle(frame, capture) or ConvertFrameReturn(eagerly, apply_to_code=False)
+
+    def handle(self, frame: Frame, capture: Capture) -> Any:
+        """Returns what `capture` did, or None for an eager call."""
+        raise NotImplementedError
+
+    def captures_of(self, code: CodeType) -> list[Any]:
+        backend = self._torchdynamo_orig_backend
+        return [
+            entry
+            for entry in eval_frame._debug_get_cache_entry_list(code)
+            if entry.backend is backend
+        ]
+
+    def why_no_capture_fits(self, frame: Frame) -> str:
+        """The guard that fails in the capture that was made last."""
+        entry = max(self.captures_of(frame.f_code), key=lambda e: e.compile_id.frame_compile_id)
+        try:
+            reason = get_guard_fail_reason_helper(entry.guard_manager, frame.f_locals, None, None)
+        except Exception:
+            return "a guard failed"
+        return (
+            reason.removeprefix("None: ").splitlines()[0].split("  #")[0].strip() if reason else ""
+        )
+
+
+def was_captured(outcome: Any) -> bool:
+    return outcome.guarded_code is not None
+
+
+def for_this_call(outcome: Any) -> Any:
+    """The same verdict, which Dynamo will not remember."""
+    return replace(outcome, apply_to_code=False)
+
+
+@contextlib.contextmanager
+def capture_turn() -> Iterator[bool]:
+    """Whether this thread may capture now. It does not wait for another."""
+    mine = convert_frame.compile_lock.acquire(blocking=False)
+    try:
+        yield mine
+    finally:
+        if mine:
+            convert_frame.compile_lock.release()
+
+
+def hook_functions(root: nn.Module) -> list[FunctionType]:
+    """The functions behind the forward hooks of a module tree, and behind the global ones."""
+    tables = [nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks]
+    tables += [t for m in root.modules() for t in (m._forward_hooks, m._forward_pre_hooks)]
+    functions = set()
+    for hook in (hook for table in tables for hook in table.values()):
+        while isinstance(hook, functools.partial | MethodType):
+            hook = hook.__func__ if isinstance(hook, MethodType) else hook.func
+        functions.add(hook if isinstance(hook, FunctionType) else type(hook).__call__)
+    return [function for function in functions if isinstance(function, FunctionType)]
+
+
+@contextlib.contextmanager
+def left_to_python(functions: Sequence[FunctionType]) -> Iterator[None]:
+    """Makes a capture end its graph at a call of any of these."""
+    with contextlib.ExitStack() as stack:
+        for function in functions:
+            stack.enter_context(mock.patch.dict(vars(function), _torchdynamo_disable=True))
+        yield
+
+
+def captured_scope() -> dict[str, Any]:
+    """The names in which Dynamo describes where it found things: `L['self'].layers`."""
+    output = InstructionTranslator.current_tx().output
+    return {"L": output.local_scope, "G": output.global_scope}
+
+
+def graph_break_reason(graph: fx.GraphModule) -> str | None:
+    cause = getattr(graph, "compile_subgraph_reason", None)
+    if cause is None or not cause.graph_break:
+        return None
+    place = (
+        f" at {cause.user_stack[-1].filename}:{cause.user_stack[-1].lineno}"
+        if cause.user_stack
+        else ""
+    )
+    return str(cause.reason).strip().splitlines()[0] + place
+
+
+def input_source(placeholder: fx.Node) -> str:
+    source = getattr(placeholder.meta.get("grapharg"), "source", None)
+    name = getattr(source, "name", placeholder.name)
+    return str(name() if callable(name) else name)
+
+
+def size_places(graph: fx.GraphModule) -> dict[int, list[tuple[int, int]]]:
+    """For each input that is a symbolic size, the inputs and dimensions that have that size."""
+    examples = [node.meta.get("example_value") for node in graph.graph.find_nodes(op="placeholder")]
+    places: dict[Any, list[tuple[int, int]]] = {}
+    for i, x in enumerate(examples):
+        for dim, size in enumerate(x.shape if isinstance(x, Tensor) else ()):
+            if isinstance(size, torch.SymInt):
+                places.setdefault(size.node.expr, []).append((i, dim))
+    return {
+        i: places.get(x.node.expr, [])
+        for i, x in enumerate(examples)
+        if isinstance(x, torch.SymInt) and not x.node.expr.is_number
+    }
+
+
+def mark_varying(x: Tensor, dims: list[int]) -> None:
+    torch._dynamo.maybe_mark_dynamic(x, dims)
+
+
+def frozen_by_inductor(module: nn.Module, example: Sequence[Tensor]) -> Callable[..., Any]:
+    """It compiles now. Each module gets code of its own, and so its own limit on compilations."""
+    from torch._inductor import config as inductor
+
+    template = call_plainly
+    entry = FunctionType(
+        template.__code__.replace(co_name=f"frozen_{id(module):x}"),
+        {"__name__": __name__, "__builtins__": __builtins__},
+    )
+    compiled = torch.compile(entry, fullgraph=True)
+    with inductor.patch(freezing=True):
+        compiled(module, tuple(example), {})
+
+    def call(*inputs: Tensor) -> Any:
+        with torch.inference_mode(False), torch.no_grad():
+            return compiled(module, tuple(x.clone() for x in inputs), {})
+
+    return call
+
+
+def is_encoder_layer(node: fx.Node) -> bool:
+    return node.target is torch._transformer_encoder_layer_fwd

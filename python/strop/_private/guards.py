@@ -1,0 +1,114 @@
+"""Dynamo's guards: reading, pruning and adding to them."""
+
+import copy
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from types import FunctionType
+from typing import Any
+
+from torch._C._dynamo import eval_frame
+from torch._dynamo.eval_frame import skip_code
+from torch._dynamo.guards import (
+    GuardBuilder,
+    _get_closure_vars,
+    install_guard,
+)
+from torch._dynamo.symbolic_convert import InstructionTranslator
+
+
+class GuardNode:
+    """The guards on one object, and the steps from it to other objects."""
+
+    def __init__(self, manager: Any) -> None:
+        self._manager = manager
+        self.source: str = manager.get_source()
+
+    def checks(self) -> list[str]:
+        return [type(guard).__name__ for guard in self._manager.get_leaf_guards()]
+
+    def checks_order(self) -> bool:
+        return hasattr(self._manager, "get_key_value_managers")
+
+    def children(self) -> Iterator[tuple[str, str, "GuardNode"]]:
+        """The kind of each step, its key, index or name as text, and where it leads."""
+        manager = self._manager
+        for accessor, child in zip(
+            manager.get_accessors(), manager.get_child_managers(), strict=True
+        ):
+            kind, _, detail = accessor.repr().partition("(")
+            yield kind, detail.removesuffix(")"), GuardNode(child)
+        for index, pair in manager.get_key_value_managers().items() if self.checks_order() else ():
+            for kind, child in zip(("key", "value"), pair, strict=True):
+                if child is not None:
+                    yield kind, str(index), GuardNode(child)
+
+
+class CapturedCode:
+    """What Dynamo runs in place of a function, when its guards hold."""
+
+    def __init__(self, function: Callable[..., Any], entry: Any) -> None:
+        self._globals, self._code, self._guards = (
+            function.__globals__,
+            entry.code,
+            entry.guard_manager,
+        )
+        self.fits: Callable[[dict[str, Any]], bool] = self._guards.check
+
+    @property
+    def guards(self) -> GuardNode:
+        return GuardNode(self._guards.root)
+
+    def pruned(self, sources: set[str]) -> Callable[[dict[str, Any]], bool]:
+        """The global guards, and those on `sources`, each of which comes with its parents."""
+        original = self._guards
+        root = original.root.clone_manager(
+            lambda m: m is original.root or m.get_source() in sources
+        )
+        return lambda names: original is not None and root.check(names)  # The copy needs it alive.
+
+    def weak_function(self) -> Callable[[], Callable[..., Any] | None]:
+        """Gives the code as a function, for as long as Dynamo keeps it."""
+        skip_code(self._code)
+        reference, names = weakref.ref(self._code), self._globals
+        return lambda: None if (code := reference()) is None else FunctionType(code, names)
+
+
+def captures_of(function: Callable[..., Any]) -> list[CapturedCode]:
+    entries = eval_frame._debug_get_cache_entry_list(function.__code__)
+    return [CapturedCode(function, entry) for entry in entries if entry.code is not None]
+
+
+def tighten_guards() -> None:
+    """Makes the capture in progress notice three changes that Dynamo would not.
+
+    They are a hook that is added, a list inside a tuple that changes, and an OrderedDict's order.
+    """
+    output = InstructionTranslator.current_tx().output
+    for guard in list(output.guards):
+        if guard.create_fn is GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT:
+            install_guard(guard.originating_source.make_guard(GuardBuilder.SEQUENCE_LENGTH))
+        elif guard.create_fn in (GuardBuilder.CONSTANT_MATCH, GuardBuilder.EQUALS_MATCH):
+            install_guard(guard.originating_source.make_guard(_guard_contents))
+    for source in output.guard_on_key_order:
+        install_guard(source.make_guard(_guard_contents))
+
+
+def _guard_contents(builder: GuardBuilder, guard: Any) -> None:
+    value = builder.get(guard)
+    if isinstance(value, OrderedDict) and len(value) > 1 and all(type(key) is str for key in value):
+        contents: list[Any] = list(value)
+    elif isinstance(value, tuple) and any(isinstance(x, list | set | dict) for x in _nested(value)):
+        contents = copy.deepcopy(list(value))
+    else:
+        return
+    builder.add_python_lambda_leaf_guard_to_root(
+        [f"list({builder.arg_ref(guard)}) == ___contents"],
+        [f"list({guard.name}) == {contents}"],
+        closure_vars={**_get_closure_vars(), "___contents": contents},
+    )
+
+
+def _nested(items: tuple[Any, ...]) -> Iterator[Any]:
+    for item in items:
+        yield from _nested(item) if isinstance(item, tuple) else [item]
