@@ -9,3 +9,9 @@ def fresh_start():
     torch.manual_seed(0)
     with torch.no_grad():
         yield
+
+
+@pytest.fixture
+def with_gradients():
+    with torch.enable_grad():
+        yield

@@ -85,3 +85,42 @@ def check(function, *args, torch_ops=(), tolerance=1e-5):
     report = strop.explain(model)
     assert set(report.torch_ops) == set(torch_ops), report
     return report
+
+
+def weighted_sum(result):
+    """A loss in which every differentiable element counts, each with a weight of its own."""
+    leaves = [x for x in tensors_in(result) if torch.is_tensor(x) and x.requires_grad]
+    return sum((x * torch.arange(x.numel()).view(x.shape).cos()).sum() for x in leaves)
+
+
+def assert_same_gradients(model, plain, tolerance=1e-4):
+    """A gradient that is mere rounding, such as a key's bias's, is measured against the others."""
+    actual, expected = ({k: p.grad for k, p in m.named_parameters()} for m in (model, plain))
+    assert [k for k in actual if actual[k] is None] == [k for k in expected if expected[k] is None]
+    given = [key for key, x in expected.items() if x is not None]
+    assert given
+    least = 1e-2 * max(expected[key].abs().max().item() for key in given)
+    for key in given:
+        assert actual[key].stride() == expected[key].stride(), key
+        try:
+            assert_same(actual[key], expected[key], tolerance, least)
+        except AssertionError as error:
+            raise AssertionError(f"{key}: {error}") from None
+
+
+@torch.enable_grad()
+def check_step(model, *args, loss=weighted_sum, tolerance=1e-4, **kwargs):
+    """One call and its backward pass give eager's results, gradients and buffers."""
+    model.zero_grad()
+    plain = copy.deepcopy(model)
+    random_state = torch.get_rng_state()
+    expected = plain(*args, **kwargs)
+    loss(expected).backward()
+    torch.set_rng_state(random_state)
+    with on_engine(model):
+        actual = model(*args, **kwargs)
+        loss(actual).backward()
+    assert_same(actual, expected, tolerance)
+    assert_same(list(model.buffers()), list(plain.buffers()), tolerance)
+    assert_same_gradients(model, plain, tolerance)
+    return actual

@@ -271,12 +271,19 @@ def two_forwards(model):
 def test_gradients_are_eagers(compute, training):
     model, plain = warmed().train(training), Net().train(training)
     plain.load_state_dict(model.state_dict())
-    assert_same(gradients(model, compute), gradients(plain, compute))
-    assert "needs gradients" in str(strop.explain(model))
+    calls = strop.explain(model).engine_calls
+    # In training, the gradient of the bias before a batch norm is rounding alone.
+    assert_same(
+        *(
+            torch.cat([g.flatten() for g in gradients(m, compute) if g is not None])
+            for m in (model, plain)
+        )
+    )
+    assert strop.explain(model).engine_calls > calls
     check_call(model.eval(), image())
 
 
-def test_a_frozen_model_runs_on_the_engine_until_an_input_needs_gradients():
+def test_a_frozen_model_gives_the_gradient_of_an_input():
     model, x = warmed().requires_grad_(False), image()
     with torch.enable_grad():
         check_call(model, x)

@@ -2,7 +2,7 @@ import pytest
 
 import strop
 import zoo
-from oracle import check_call
+from oracle import check_call, check_step
 
 
 @pytest.mark.parametrize("name", zoo.MODELS)
@@ -14,3 +14,11 @@ def test_matches_eager_with_nothing_left_to_torch(name):
     assert report.torch_ops == {}
     # MobileNet's own Python branches on whether a size is even.
     assert len(report.programs) <= (3 if name == "mobilenet_v2" else 2), report
+
+
+@pytest.mark.parametrize("name", zoo.MODELS)
+def test_gradients_and_statistics_match_eager(name):
+    model = strop.compile(zoo.for_training(name))
+    for size in zoo.SIZES[1:]:
+        check_step(model, **zoo.MODELS[name][1](*size))
+    assert strop.explain(model).torch_ops == {}

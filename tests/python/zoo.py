@@ -3,6 +3,7 @@
 Run this file to print the coverage table of docs/coverage.md.
 """
 
+import re
 import statistics
 import sys
 import time
@@ -204,6 +205,18 @@ def build(name):
         for key, tensor in model.state_dict().items():
             if key.endswith(("bias", "running_mean", "running_var")):
                 tensor.add_(torch.rand_like(tensor) * 0.1)
+    return model
+
+
+def for_training(name):
+    """In training mode, with nothing random left in it."""
+    model = build(name).train()
+    for module in model.modules():
+        for owner in (module, getattr(module, "config", module)):
+            for key, value in vars(owner).items():
+                is_rate = re.search("drop|mask_time_prob|^p$", key)
+                if is_rate and isinstance(value, float):
+                    setattr(owner, key, 0.0)
     return model
 
 

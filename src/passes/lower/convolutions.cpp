@@ -40,7 +40,11 @@ struct Geometry {
 
 /// `sizes` may leave out a height of 1.
 Value* convolve(Lowering& l, Value* x, Value* filters, const Geometry& g, const Shape& sizes) {
-  const ConvMethod method = g.method(l, filters->sizes(), as_image(sizes, std::ssize(sizes) - 2));
+  ConvMethod method = g.method(l, filters->sizes(), as_image(sizes, std::ssize(sizes) - 2));
+  // The larger squares round three times as much. That tips more ReLUs over, each of which changes
+  // the gradients by far more than it does the result. In the backward pass nothing can tip.
+  if (l.purpose == Purpose::training && l.name() == "convolution" && method.patch() == 4)
+    method = ConvMethod::named("winograd2", constants(filters->sizes()), g.groups);
   Value* packed = method.packed_floats == 0
                       ? nullptr
                       : l.add("pack_filters",
