@@ -1,5 +1,6 @@
 """`strop.compile` and `strop.restore`: they change how a module is called, and nothing else."""
 
+import itertools
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
@@ -90,13 +91,24 @@ def calls_in(data: Iterable[Any], name: str) -> Iterable[Any]:
 
 
 def _warm_up(model: nn.Module, calls: list[Any]) -> None:
-    """Dynamo tells apart three ways to call without gradients, and a server may use any."""
-    for inference, fresh_inputs in ((False, False), (True, False), (True, True)):
-        for call in calls:
+    """Dynamo tells apart three ways to call without gradients, and a server may use any.
+
+    A model in training mode is called with gradients too, and keeps its running statistics.
+    """
+    ways = [(False, False, False), (True, False, False), (True, True, False)]
+    trains = any(module.training for module in model.modules())
+    ways += [(False, False, True)] * (trains and any(p.requires_grad for p in model.parameters()))
+    buffers = [(x, x.clone()) for x in model.buffers() if trains and not nn.parameter.is_lazy(x)]
+    with torch.random.fork_rng([]):
+        for (inference, fresh_inputs, gradients), call in itertools.product(ways, calls):
             with torch.inference_mode(fresh_inputs):
                 copied = _private.copy_tensors(dict(call) if isinstance(call, Mapping) else call)
-            with torch.inference_mode(inference), torch.no_grad():
+            with torch.inference_mode(inference), torch.set_grad_enabled(gradients):
                 call_with(model, copied)
+    with torch.no_grad():
+        for buffer, before in buffers:
+            if buffer.shape == before.shape and not torch.equal(buffer, before):
+                buffer.copy_(before)
 
 
 def check_module(model: object, function: str) -> None:

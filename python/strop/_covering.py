@@ -7,9 +7,8 @@ model is tried at other sizes, and traced again wherever no program so far gives
 import contextlib
 import inspect
 import itertools
-import json
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -18,72 +17,13 @@ from torch.export import Dim
 
 from strop import _private, _shipping, _structure, _whole_ops
 from strop._backend import first_line
+from strop._contents import Contents
 from strop._native import native
-from strop._opened import LAYOUT_KEY, PROGRAM_KEY
-from strop._save import Collector, PathLike
 
 _MOST_PROGRAMS = 8
 _TOLERANCE = 1e-3  # Of a result's largest value. It only has to tell one branch from another.
 
 Sizes = list[list[int]]
-
-
-class Contents:
-    """A file in the making."""
-
-    def __init__(self, root: nn.Module) -> None:
-        self.collector = Collector({"": root})
-        self.tree = self.collector.add(root)
-        state = root.state_dict(keep_vars=True)
-        self.layout: dict[str, Any] = {
-            "parameters": [key for key, x in state.items() if isinstance(x, nn.Parameter)]
-        }
-        self._names = {id(x): key for key, x in reversed(state.items())}
-        self._kept: list[Any] = [state]
-        self.programs: list[_shipping.Shipped] = []  # The most general last.
-
-    def name_of(self, known_as: str, tensor: Tensor) -> str:
-        if id(tensor) not in self._names:
-            same = self.collector.tensors.get(known_as)
-            if same is not None and same.is_set_to(tensor):
-                return known_as
-            self._kept.append(tensor)
-            name = f"strop.tensor.{len(self.collector.tensors)}"
-            self._names[id(tensor)] = self.collector.keep(name, tensor.detach())
-        return self._names[id(tensor)]
-
-    def encode(self) -> tuple[str, dict[str, Tensor]]:
-        structure = self.programs[-1].structure
-        results = structure["outputs"]
-        is_named = results.get("kind") in ("dict", "ordered", "record", "namedtuple")
-        return native.encode_package(
-            list(_structure.names(structure["inputs"])),
-            list(_structure.names(results, "" if is_named else "output")),
-            json.dumps(structure),
-            [(each.executable, each.sources) for each in self.programs],
-        )
-
-    def narrow(self, precisions: Mapping[int, str]) -> None:
-        """By the identity of the parameters."""
-        by_name = {
-            self._names[key]: precision
-            for key, precision in precisions.items()
-            if key in self._names
-        }
-        self.layout["lossy"] = bool(by_name)
-        for each in self.programs if by_name else ():
-            each.executable = each.executable.narrowed(
-                [
-                    by_name.get(str(x), "fp32") if isinstance(x, str) else "fp32"
-                    for x in each.sources
-                ]
-            )
-
-    def write(self, path: PathLike, text: str, constants: Mapping[str, Tensor]) -> None:
-        self.collector.tensors.update(constants)
-        self.collector.write(
-            path, self.tree, {PROGRAM_KEY: text, LAYOUT_KEY: json.dumps(self.layout)}
-        )
 
 
 @contextlib.contextmanager
@@ -123,8 +63,20 @@ def _agree(actual: Any, expected: Any) -> bool:
 
 
 class Search:
-    def __init__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.contents = Contents(model)
+    """Adds the programs for calls without gradients to `contents`, under `key`."""
+
+    has_gradients = False
+
+    def __init__(
+        self,
+        contents: Contents,
+        key: str,
+        model: nn.Module,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> None:
+        self.contents, self._key = contents, key
+        self._programs = contents.programs.setdefault(key, [])
         self._model = model
         self._leaves, self._spec = _private.tree_flatten((args, kwargs))
         self._examples = [x for x in self._leaves if isinstance(x, Tensor)]
@@ -141,13 +93,24 @@ class Search:
             [next(fresh) if isinstance(x, Tensor) else x for x in self._leaves]
         )
 
+    def _expected(self, inputs: list[Tensor]) -> list[Any]:
+        args, kwargs = self._call(inputs)
+        return _private.tree_flatten(self._model(*args, **kwargs))[0]
+
+    def _actual(self, inputs: list[Tensor], weights: list[Tensor]) -> list[Any]:
+        results = self._package.run(native.Ledger(), inputs, weights)
+        built = _structure.build(self._programs[-1].structure["outputs"], results)
+        return _private.tree_flatten(built)[0]
+
+    def _agree(self, actual: list[Any], expected: list[Any]) -> bool:
+        return len(actual) == len(expected) and all(map(_agree, actual, expected))
+
     def _eager(self, sizes: Sizes) -> list[Any] | None:
         """The leaves of the result; None if the model cannot take these sizes."""
         try:
-            args, kwargs = self._call(self._inputs(sizes))
             torch.manual_seed(0)
             with _preserved(self._model):
-                return _private.tree_flatten(self._model(*args, **kwargs))[0]
+                return self._expected(self._inputs(sizes))
         except Exception:
             if sizes == self._given:
                 raise
@@ -162,19 +125,19 @@ class Search:
                 dynamic_shapes[x] = {d: Dim.AUTO for d, size in enumerate(x.shape) if size != fixed}
         with (
             _preserved(self._model),
-            _shipping.tracing(any_size=True),
-            _whole_ops.zeroing_encoders(self._model),
+            _shipping.tracing(any_size=True, gradients=self.has_gradients),
+            _whole_ops.zeroing_encoders([] if self.has_gradients else self._model.modules()),
         ):
             program = torch.export.export(
                 self._model, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False
             )
             shipped = _shipping.ship(program, self._positional, self.contents.name_of)
-        programs = self.contents.programs
+        programs = self._programs
         if programs and shipped.structure != programs[-1].structure:
             raise ValueError("its results are nested differently")
         programs.insert(0, shipped)
         try:
-            self._package = native.Package(*self.contents.encode())
+            self._package = native.Package(*self.contents.encode(self._key))
         except Exception:
             del programs[0]
             raise
@@ -192,7 +155,7 @@ class Search:
         return sizes
 
     def _probes(self) -> Iterator[Sizes]:
-        general = self.contents.programs[-1]
+        general = self._programs[-1]
         # Sizes that are equal in the example, such as a mask's and its ids', change together.
         alike: dict[tuple[int, int], list[Any]] = {}
         for dim, size in (each for shape in general.sizes for each in enumerate(shape)):
@@ -215,17 +178,14 @@ class Search:
         weights = [tensors[name].contiguous() for name in self._package.weights]
         torch.manual_seed(0)
         try:
-            results = self._package.run(native.Ledger(), self._inputs(sizes), weights)
+            return self._agree(self._actual(self._inputs(sizes), weights), expected)
         except native.Failure:
             return False
-        built = _structure.build(self.contents.programs[-1].structure["outputs"], results)
-        actual = _private.tree_flatten(built)[0]
-        return len(actual) == len(expected) and all(map(_agree, actual, expected))
 
     def _cover(self, sizes: Sizes, may_trace: bool) -> None:
         expected = self._eager(sizes)
         # Offsets that are cut short are not valid, though their sizes are.
-        if expected is None and not self.contents.programs[-1].takes_lists:
+        if expected is None and not self._programs[-1].takes_lists:
             return
         if expected is None and not (may_trace and all(x.numel() for x in self._examples)):
             return
@@ -235,13 +195,13 @@ class Search:
         if not is_taken and not may_trace:
             return
         try:
-            if len(self.contents.programs) >= _MOST_PROGRAMS:
+            if len(self._programs) >= _MOST_PROGRAMS:
                 raise ValueError(f"it would take more than {_MOST_PROGRAMS} programs")
             with _private.tracing_quietly():
                 self._trace(sizes, fixed=1)
             if expected is not None and not self._is_right(sizes, expected):
-                del self.contents.programs[0]
-                self._package = native.Package(*self.contents.encode())
+                del self._programs[0]
+                self._package = native.Package(*self.contents.encode(self._key))
                 raise ValueError("its trace gives other results")
         except Exception as error:
             if expected is not None:
@@ -253,7 +213,7 @@ class Search:
                 )
 
     def _tell_of_fixed_sizes(self, sizes: Sizes) -> None:
-        traced = self.contents.programs[-1].sizes
+        traced = self._programs[-1].sizes
         for dim, size in {
             each for shape in traced for each in enumerate(shape) if isinstance(each[1], int)
         }:
@@ -269,7 +229,7 @@ class Search:
                     stacklevel=4,
                 )
 
-    def run(self, dynamic_shapes: Any) -> Contents:
+    def run(self, dynamic_shapes: Any) -> None:
         self._eager(self._given)
         grown = self._grown() if dynamic_shapes is None else self._given
         try:
@@ -282,4 +242,3 @@ class Search:
             self._cover(sizes, may_trace=dynamic_shapes is None)
         if dynamic_shapes is None:
             self._tell_of_fixed_sizes(grown)
-        return self.contents

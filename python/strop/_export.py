@@ -13,10 +13,22 @@ from torch.export import ExportedProgram
 
 from strop import _choice, _private, _shipping
 from strop._backend import first_line
-from strop._covering import Contents, Search
+from strop._contents import Contents
+from strop._covering import Search
+from strop._covering_gradients import SearchWithGradients
 from strop._explain import Report
 from strop._native import native
-from strop._opened import Opened, Part, exported_by, is_lossy, tree_for
+from strop._opened import (
+    EVAL_KEY,
+    PROGRAM_KEY,
+    TRAIN_KEY,
+    Opened,
+    Part,
+    exported_by,
+    is_lossy,
+    is_trainable,
+    tree_for,
+)
 from strop._save import PathLike
 from strop._symbols import UntranslatableError
 from strop._wrappers import plain_trees, unwrap
@@ -47,17 +59,37 @@ def _tuned_precisions(model: nn.Module) -> dict[int, str]:
     return precisions
 
 
+@contextlib.contextmanager
+def _in_mode(model: nn.Module, training: bool) -> Iterator[None]:
+    """A model that is in the mode already may have parts that are not, such as frozen norms."""
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        if not (training and model.training):
+            model.train(training)
+        yield
+    finally:
+        for module, mode in modes:
+            module.training = mode
+
+
 def _from_module(
-    given: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any
+    given: nn.Module, call: tuple[Any, ...], dynamic_shapes: Any, train: bool
 ) -> Contents:
     with plain_trees([given]) as (model,):
         if isinstance(model, Opened):
-            contents = Contents(model)
+            if train and not is_trainable(model):
+                raise ValueError("the opened model was exported without train=True")
+            contents = Contents(model, train)
             contents.layout["lossy"] = is_lossy(model)
             return contents
         precisions = _tuned_precisions(model)
+        contents = Contents(model, train)
         with _uncompiled(model), torch.random.fork_rng([]), torch.no_grad():
-            contents = Search(model, args, kwargs).run(dynamic_shapes)
+            for key in (TRAIN_KEY, EVAL_KEY) if train else ():
+                with _in_mode(model, key == TRAIN_KEY):
+                    SearchWithGradients(contents, key, model, *call).run(dynamic_shapes)
+            with _in_mode(model, False) if train else contextlib.nullcontext():
+                Search(contents, PROGRAM_KEY, model, *call).run(dynamic_shapes)
         contents.narrow(precisions)
         return contents
 
@@ -67,11 +99,11 @@ def _from_program(program: ExportedProgram) -> Contents:
     contents = Contents(tree_for(Part(), program.state_dict, parameters))
     positional = _private.argument_names(program)
     with _shipping.tracing(any_size=False):
-        contents.programs.append(_shipping.ship(program, positional, contents.name_of))
+        contents.programs[PROGRAM_KEY] = [_shipping.ship(program, positional, contents.name_of)]
     return contents
 
 
-def _report(package: native.Package, programs: list[_shipping.Shipped]) -> Report:
+def _report(package: native.Package, contents: Contents) -> Report:
     report = Report()
     ops: Counter[str] = Counter()
     for executable in package.executables():
@@ -81,7 +113,9 @@ def _report(package: native.Package, programs: list[_shipping.Shipped]) -> Repor
         ]
         ops |= Counter(op for op, _, _ in executable.foreign_nodes())
     report.torch_ops = dict(ops)
-    report.fusions = programs[-1].executable.fusions() if programs else {}
+    for general in contents.programs.get(PROGRAM_KEY, [])[-1:]:
+        assert isinstance(general.program, native.Executable)
+        report.fusions = general.program.fusions()
     return report
 
 
@@ -91,13 +125,16 @@ def export(
     path: PathLike | None = None,
     *,
     kwargs: Mapping[str, Any] | None = None,
+    train: bool = False,
     dynamic_shapes: Any = None,
 ) -> Report:
     """Writes the model's program and weights as one file, which runs without its source.
 
     `args` and `kwargs` are an example call. Every size that can vary does, unless `dynamic_shapes`,
     in the form of `torch.export`'s, says otherwise. An `ExportedProgram` needs no example. The
-    report's `torch_ops` are the ops that will need libtorch.
+    report's `torch_ops` are the ops that will need libtorch for inference.
+
+    With `train`, the file also holds the programs for calls with gradients, in both modes.
     """
     if path is None and isinstance(args, str | os.PathLike):
         args, path = None, args
@@ -105,6 +142,8 @@ def export(
         raise TypeError(
             "strop.export takes a module or an ExportedProgram, example arguments, and a path"
         )
+    if train and isinstance(model, ExportedProgram):
+        raise TypeError("train=True takes the module itself: an ExportedProgram has only one mode")
     if isinstance(args, Mapping):
         args, kwargs = (), {**args, **(kwargs or {})}
     args = () if args is None else (args,) if isinstance(args, Tensor) else tuple(args)
@@ -112,12 +151,12 @@ def export(
         if isinstance(model, ExportedProgram):
             contents = _from_program(model)
         else:
-            contents, model = (
-                _from_module(model, args, dict(kwargs or {}), dynamic_shapes),
-                unwrap(model),
-            )
-        text, constants = exported_by(model) if isinstance(model, Opened) else contents.encode()
-        report = _report(native.Package(text, constants), contents.programs)
+            contents = _from_module(model, (args, dict(kwargs or {})), dynamic_shapes, train)
+            model = unwrap(model)
+        texts, constants = (
+            exported_by(model, train) if isinstance(model, Opened) else contents.encode_all()
+        )
+        report = _report(native.Package(texts[PROGRAM_KEY], constants), contents)
     except (native.Failure, UntranslatableError) as error:
         raise ValueError(f"the model cannot be exported: {error}") from None
     except RuntimeError as error:
@@ -126,7 +165,7 @@ def export(
         raise ValueError(
             "a model that returns a key-value cache cannot be exported; give it use_cache=False"
         ) from error
-    contents.write(os.fspath(path), text, constants)
+    contents.write(os.fspath(path), texts, constants)
     if report.torch_ops:
         warnings.warn(
             f"the exported model needs libtorch for {', '.join(report.torch_ops)}", stacklevel=2

@@ -16,6 +16,8 @@ from strop._native import native
 from strop._save import PathLike
 
 PROGRAM_KEY = "strop.program"
+TRAIN_KEY = "strop.train"  # The programs with gradients, in each mode.
+EVAL_KEY = "strop.eval"
 LAYOUT_KEY = "strop.layout"
 
 Root = TypeVar("Root", bound=nn.Module)
@@ -57,46 +59,51 @@ def tree_for(root: Root, state: Mapping[str, Any], parameters: Collection[str]) 
     return root
 
 
+class _Bound:
+    """A package, and the tables in which its weights are found at each call."""
+
+    def __init__(self, root: nn.Module, text: str, constants: dict[str, Tensor]) -> None:
+        self.package = native.Package(text, constants)
+        structure = json.loads(self.package.structure)
+        self.inputs, self.outputs = structure["inputs"], structure["outputs"]
+        self.slots: list[tuple[Mapping[str, Any], str]] = []
+        for key in self.package.weights:
+            if key in constants:
+                self.slots.append((constants, key))
+                continue
+            *parents, name = key.split(".")
+            owner: Any = root
+            for parent in parents:
+                owner = _private.children_of(owner)[parent]
+            self.slots.append((_private.table_with(owner, name), name))
+
+
 class Opened(Part):
     """Runs exported programs on its own parameters, as they are at each call."""
 
     def __init__(
         self,
-        text: str,
+        texts: dict[str, str],
         constants: dict[str, Tensor],
         state: Mapping[str, Any],
-        parameters: Collection[str],
-        lossy: bool,
+        layout: Mapping[str, Any],
     ) -> None:
         super().__init__()
-        self._strop_source = text, constants
-        self._strop_widened = False
-        tree_for(self, state, parameters).eval()
-        self._strop_lossy = lossy
+        self._strop_source = texts, constants
+        self._strop_lossy = bool(layout.get("lossy", False))
+        tree_for(self, state, set(layout["parameters"])).train(layout.get("training", False))
+        trainable = set(layout.get("trainable", ()))
+        for key, parameter in self.named_parameters():
+            parameter.requires_grad_(key in trainable)
         self._attach()
 
     def _attach(self) -> None:
-        text, constants = self._strop_source
-        package = native.Package(text, constants, self._strop_widened)
-        seals = seals_of(self) if self._strop_lossy and not self._strop_widened else None
-        structure = json.loads(package.structure)
-        slots: list[tuple[Mapping[str, Any], str]] = []
-        for key in package.weights:
-            if key in constants:
-                slots.append((constants, key))
-            else:
-                *parents, name = key.split(".")
-                owner: Any = self
-                for parent in parents:
-                    owner = _private.children_of(owner)[parent]
-                slots.append((_private.table_with(owner, name), name))
+        texts, constants = self._strop_source
         self._strop = (
-            package,
+            {key: _Bound(self, text, constants) for key, text in texts.items()},
             native.Ledger(),
-            slots,
-            structure["inputs"],
-            structure["outputs"],
-            seals,
+            list(self.modules())[1:],
+            seals_of(self) if self._strop_lossy else None,
         )
 
     def __getstate__(self) -> dict[str, Any]:
@@ -110,7 +117,9 @@ class Opened(Part):
     @torch.compiler.disable(reason="an opened file runs on the engine already")
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         is_lossy(self)
-        package, ledger, slots, inputs, outputs, _ = self._strop
+        packages, ledger, parts, _ = self._strop
+        bound = packages[PROGRAM_KEY if len(packages) == 1 else _key_for(self, parts)]
+        inputs = bound.inputs
         given = dict(zip(inputs["positional"], args, strict=False), **kwargs)
         if len(given) != len(args) + len(kwargs):
             raise TypeError(f"too many arguments, or one twice; the model takes {inputs['keys']}")
@@ -125,23 +134,39 @@ class Opened(Part):
                 f"the model was exported without {list(given)}; it takes {inputs['keys']}"
             )
         try:
-            results = package.run(ledger, leaves, [table[name] for table, name in slots])
+            weights = [table[name] for table, name in bound.slots]
+            results = bound.package.run(ledger, leaves, weights)
         except native.Failure as error:
             raise RuntimeError(
-                str(error).replace("the call needs gradients", "an exported model has no gradients")
+                str(error).replace("the call needs gradients", "it was exported without train=True")
             ) from None
-        return _structure.build(outputs, results)
+        return _structure.build(bound.outputs, results)
 
 
 class OpenedWithExtraState(Opened, PartWithExtraState):
     pass
 
 
+def _key_for(model: Opened, parts: list[nn.Module]) -> str:
+    if any(part.training != model.training for part in parts):
+        raise RuntimeError(
+            "the parts of an opened model cannot be in modes of their own; set them before export"
+        )
+    return TRAIN_KEY if model.training else EVAL_KEY if torch.is_grad_enabled() else PROGRAM_KEY
+
+
+def is_trainable(model: Opened) -> bool:
+    return TRAIN_KEY in model._strop_source[0]
+
+
 def is_lossy(model: Opened) -> bool:
     """A lossy program was checked on the weights in its file, and lasts until they change."""
     seals = model._strop[-1]
     if seals is not None and not seals.hold():
-        model._strop_widened = True
+        texts, constants = model._strop_source
+        text, more = native.widen_package(texts[PROGRAM_KEY], constants)
+        model._strop_source = texts | {PROGRAM_KEY: text}, constants | more
+        model._strop_lossy = False
         model._attach()
         warnings.warn(
             "the weights of an opened model have changed, so it returns to fp32", stacklevel=3
@@ -149,11 +174,9 @@ def is_lossy(model: Opened) -> bool:
     return model._strop[-1] is not None
 
 
-def exported_by(model: Opened) -> tuple[str, dict[str, Tensor]]:
-    if not model._strop_widened:
-        return model._strop_source
-    text, constants = model._strop[0].encode()
-    return text, model._strop_source[1] | constants
+def exported_by(model: Opened, train: bool) -> tuple[dict[str, str], dict[str, Tensor]]:
+    texts, constants = model._strop_source
+    return texts if train else {PROGRAM_KEY: texts[PROGRAM_KEY]}, constants
 
 
 def ledger_of(model: Opened) -> native.Ledger:
@@ -187,12 +210,7 @@ def open(path: PathLike) -> nn.Module:
         }
         try:
             layout = json.loads(metadata[LAYOUT_KEY])
-            return Opened(
-                metadata[PROGRAM_KEY],
-                constants,
-                state,
-                set(layout["parameters"]),
-                layout.get("lossy", False),
-            )
+            keys = [PROGRAM_KEY, *((TRAIN_KEY, EVAL_KEY) if TRAIN_KEY in metadata else ())]
+            return Opened({key: metadata[key] for key in keys}, constants, state, layout)
         except (KeyError, TypeError, AttributeError, RecursionError, json.JSONDecodeError) as error:
             raise LoadError(f"its program is not valid: {error!r}") from None

@@ -4,25 +4,25 @@ import builtins
 import contextlib
 import itertools
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
 import sympy
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 
-from strop import _private, _structure, _whole_ops
+from strop import _dropout, _private, _structure, _training, _whole_ops
 from strop._native import native
 from strop._translate import InputFacts, Translation
 
 
 @dataclass
 class Shipped:
-    executable: native.Executable
+    program: native.Executable | native.Trainable
     sources: list[int | str]
     structure: dict[str, Any]
     sizes: list[list[Any]]  # Of each input, as sympy expressions or integers.
@@ -36,9 +36,10 @@ def _symbolic_len(x: Any, plain: Callable[[Any], int] = len) -> int:
 
 
 @contextlib.contextmanager
-def tracing(any_size: bool) -> Iterator[None]:
+def tracing(any_size: bool, gradients: bool = False) -> Iterator[None]:
     with (
-        torch.no_grad(),
+        torch.set_grad_enabled(gradients),
+        _dropout.while_tracing() if gradients else contextlib.nullcontext(),
         _whole_ops.whole_recurrent_layers(),
         _whole_ops.whole_resizes(),
         _private.unguarded_convolutions(),
@@ -56,7 +57,7 @@ def _refuse_effects(program: ExportedProgram) -> None:
             what = f"changes '{spec.target}'" if spec.target else "has side effects"
             raise ValueError(
                 f"the model {what} when it is called, and an exported model keeps no state; "
-                "if it is in training mode, call eval() first"
+                "if it is in training mode, call eval() first, or pass train=True"
             )
 
 
@@ -84,19 +85,42 @@ def _conditions(program: ExportedProgram, symbols: set[Any], fakes: list[Tensor]
     yield from _private.size_guards(fakes)
 
 
+def _joint(module: fx.GraphModule, varied: Sequence[bool]) -> _private.Joint:
+    module.recompile()
+    inputs = module.graph.find_nodes(op="placeholder")
+    fakes = [x.meta["val"].detach().requires_grad_(v) for x, v in zip(inputs, varied, strict=True)]
+    try:
+        return _private.joint_of(module, fakes)
+    except NotImplementedError as error:
+        raise ValueError(f"the model cannot be exported for training: {error}") from None
+
+
+def _executable(
+    module: fx.GraphModule, facts: Sequence[InputFacts], conditions: Mapping[Any, str]
+) -> tuple[native.Executable, list[Tensor]]:
+    translation = Translation(module, facts, conditions)
+    return native.Executable(translation.graph, True), translation.extra_inputs
+
+
 def ship(
     original: ExportedProgram, positional: Sequence[str], name_of: Callable[[str, Tensor], str]
 ) -> Shipped:
-    """`name_of` gives the name in the file of a tensor that the program knows by another."""
-    program = original.run_decompositions(
-        _private.composite_decompositions() | _whole_ops.export_table()
-    )
+    """`name_of` gives the name in the file of a tensor that the program knows by another.
+
+    While gradients are enabled, it gives a backward program too.
+    """
+    program = original
+    if not torch.is_grad_enabled():
+        program = original.run_decompositions(
+            _private.composite_decompositions() | _whole_ops.export_table()
+        )
     _refuse_effects(program)
     graph, signature = program.graph, program.graph_signature
     tensors = {**original.state_dict, **original.constants}
     sources: list[int | str] = []
     leaves: list[_structure.Node] = []
     fakes: list[Any] = []
+    varied: list[bool] = []
     for node, spec in zip(graph.find_nodes(op="placeholder"), signature.input_specs, strict=True):
         if spec.kind != InputKind.USER_INPUT:
             assert spec.target is not None
@@ -107,6 +131,7 @@ def ship(
                     else program.constants[spec.target]
                 )
                 sources.append(name_of(spec.target, tensor))
+                varied.append(spec.kind == InputKind.PARAMETER and tensor.requires_grad)
                 continue
         elif isinstance(spec.arg, ConstantArgument):
             leaves.append(_structure.constant(spec.arg.value, node.name))
@@ -115,6 +140,7 @@ def ship(
             leaves.append({"leaf": len(fakes)})
             sources.append(len(fakes))
             fakes.append(node.meta["val"])
+            varied.append(fakes[-1].requires_grad)
             continue
         else:
             raise ValueError(f"'{node.name}' is a number that varies; pass it as a tensor")
@@ -123,12 +149,10 @@ def ship(
     output, numbers = graph.output_node(), itertools.count()
     given: Any = output.args[0]
     results = [
-        {"leaf": next(numbers)}
-        if isinstance(x, torch.fx.Node)
-        else _structure.constant(x, "output")
+        {"leaf": next(numbers)} if isinstance(x, fx.Node) else _structure.constant(x, "output")
         for x in given
     ]
-    output.args = (tuple(x for x in given if isinstance(x, torch.fx.Node)),)
+    output.args = (tuple(x for x in given if isinstance(x, fx.Node)),)
     structure = {
         "inputs": _name_arguments(
             _structure.describe(program.call_spec.in_spec, iter(leaves)), positional
@@ -140,6 +164,8 @@ def ship(
         raise ValueError(
             "an exported model runs on the CPU; move the model and its inputs there first"
         )
+    # Tracing the gradients can add conditions on the sizes, so it comes before they are read.
+    joint = _joint(program.graph_module, varied) if torch.is_grad_enabled() else None
 
     sizes = [
         [n if isinstance(n, int) else _private.expression_of(n) for n in x.shape] for x in fakes
@@ -162,11 +188,13 @@ def ship(
     facts = [
         InputFacts(names[x], False) if isinstance(x, int) else InputFacts(x, True) for x in sources
     ]
-    translation = Translation(program.graph_module, facts, conditions)
-    sources += [name_of("", tensor) for tensor in translation.extra_inputs]
+    built, extra = (
+        _training.translate(joint, facts, conditions)
+        if joint
+        else _executable(program.graph_module, facts, conditions)
+    )
+    sources += [name_of("", tensor) for tensor in extra]
     takes_lists = any(
         "transforms" in str(n.target) or "embedding_bag" in str(n.target) for n in graph.nodes
     )
-    return Shipped(
-        native.Executable(translation.graph, True), sources, structure, sizes, examples, takes_lists
-    )
+    return Shipped(built, sources, structure, sizes, examples, takes_lists)

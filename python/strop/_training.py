@@ -44,7 +44,7 @@ def translate(
         if given.viewed_result is not None:
             result.base = inputs + given.viewed_result
         results.append(result)
-    return native.Trainable(translation.graph, results), translation.extra_inputs
+    return native.Trainable(translation.graph, results, joint.varied), translation.extra_inputs
 
 
 class Program:

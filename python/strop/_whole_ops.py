@@ -1,7 +1,7 @@
 """Keeps ops whole that tracing would take apart, and mends where it departs from eager."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -127,7 +127,7 @@ def _zero_trailing_padding(x: Tensor, mask: Tensor) -> Tensor:
 
 
 @contextlib.contextmanager
-def zeroing_encoders(model: nn.Module) -> Iterator[None]:
+def zeroing_encoders(modules: Iterable[nn.Module]) -> Iterator[None]:
     """What `zero_encoder_padding` does for Dynamo, for `torch.export`."""
 
     def zero(_layer: nn.Module, _args: Any, kwargs: dict[str, Any], x: Tensor) -> Tensor:
@@ -136,7 +136,7 @@ def zeroing_encoders(model: nn.Module) -> Iterator[None]:
         return _zero_trailing_padding(x, kwargs["src_key_padding_mask"]) if is_nested else x
 
     with contextlib.ExitStack() as stack:
-        for each in model.modules():
+        for each in modules:
             if (
                 isinstance(each, nn.TransformerEncoder)
                 and each.use_nested_tensor

@@ -68,12 +68,27 @@ bool has_program(const store::Reader& file) {
   return file.header().metadata.contains(engine::Package::kKey);
 }
 
+bool is_trainable(const store::Reader& file) {
+  return file.header().metadata.contains(engine::Package::kTrainKey);
+}
+
+void check_programs(const store::Reader& file, const std::string& key) {
+  const auto check = [](Graph& graph) {
+    Program(std::move(graph), [](const Node&) { return nullptr; });
+  };
+  for (auto& part : engine::Package::read(file, key).programs) {
+    check(part.graph);
+    if (part.backward) check(part.backward->graph);
+  }
+}
+
 void add_program(const store::Reader& file, bool with_nodes, Answer& answer) {
   const auto package = engine::Package::read(file);
   Json& json = answer.json["program"];
   json = {{"inputs", Json::object()},
           {"outputs", package.interface.outputs},
-          {"torch_ops", package.torch_ops()}};
+          {"torch_ops", package.torch_ops()},
+          {"trainable", is_trainable(file)}};
   const engine::Variant general(package.programs.back().graph, package.programs.back().sources);
   answer.text += "\nInputs:\n";
   for (size_t i = 0; i < general.inputs().size(); ++i) {
@@ -82,6 +97,7 @@ void add_program(const store::Reader& file, bool with_nodes, Answer& answer) {
     answer.text += str("  ", package.interface.inputs[i], ": ", value.dtype(), value.sizes(), '\n');
   }
   answer.text += str("Outputs: ", package.interface.outputs,
+                     "\nTrainable: ", is_trainable(file) ? "yes" : "no",
                      "\nOps that need libtorch:", json["torch_ops"].empty() ? " none\n" : "\n");
   for (const auto& [op, count] : package.torch_ops())
     answer.text += str("  ", op, " x", count, '\n');
@@ -131,9 +147,10 @@ Answer verify(const Request& request) {
   const store::Reader file(request.file);
   engine::OwnPool pool(request.threads);
   file.verify(file.everything(), pool, [](int64_t) {});
-  if (has_program(file)) {
-    for (auto& part : engine::Package::read(file).programs)
-      Program(std::move(part.graph), [](const Node&) { return nullptr; });
+  if (has_program(file)) check_programs(file, engine::Package::kKey);
+  if (is_trainable(file)) {
+    for (const char* key : {engine::Package::kTrainKey, engine::Package::kEvalKey})
+      check_programs(file, key);
   }
   const bool has_checksums = file.header().checksums.has_value();
   return {{{"ok", true},

@@ -41,8 +41,8 @@ engine::Tensors read_inputs(const std::string& path) try {
 /// Lists are empty, which makes offsets of zero valid.
 engine::Tensors zero_inputs(const std::string& path) {
   const auto package = engine::Package::read(store::Reader(path));
-  const auto& [graph, sources] = package.programs.back();
-  const engine::Variant variant(graph, sources);
+  const Graph& graph = package.programs.back().graph;
+  const engine::Variant variant(graph, package.programs.back().sources);
   engine::Tensors inputs;
   for (const Input* input : variant.inputs()) {
     Dims sizes;

@@ -30,28 +30,44 @@ void check_depth(std::string_view text) {
   }
 }
 
+void check_purity(const Graph& graph) {
+  for (const Node& node : graph.nodes()) {
+    try {
+      if (node.is_foreign()) require_pure(node);
+    } catch (const Error& error) {
+      throw NodeError(node.path, node.op, error.what());
+    }
+  }
+}
+
+int64_t count_returned(const Package::Part& part) {
+  if (!part.backward) return std::ranges::count(part.graph.nodes(), "output", &Node::op);
+  return std::ranges::count(part.backward->wiring.results, true, &Wiring::Result::is_returned);
+}
+
 void check_part(const Package::Part& part, const Interface& interface) {
   require(part.sources.size() == part.graph.inputs().size(), "expected a source for each input");
   std::vector<int> uses(interface.inputs.size());
   for (size_t i = 0; i < part.sources.size(); ++i) {
+    const Input& input = part.graph.inputs()[i];
+    require(input.value != nullptr, "input '", input.name,
+            "' is a number that varies; pass it as a tensor");
     const auto* number = std::get_if<size_t>(&part.sources[i]);
     if (number == nullptr) continue;
-    const Input& input = part.graph.inputs()[i];
     require(*number < uses.size() && !input.is_parameter, "input '", input.name, "' has no source");
     require(!input.value->is_opaque() || input.value->is_ragged(), "input '", input.name,
             "' cannot be passed: ", input.value->type.opaque);
     ++uses[*number];
   }
   require(std::ranges::count(uses, 1) == std::ssize(uses), "a program must take each input once");
-  require(
-      std::ranges::count(part.graph.nodes(), "output", &Node::op) == std::ssize(interface.outputs),
-      "a program must give each output");
-  for (const Node& node : part.graph.nodes()) {
-    try {
-      if (node.is_foreign()) require_pure(node);
-    } catch (const Error& error) {
-      throw NodeError(node.path, node.op, error.what());
-    }
+  require(count_returned(part) == std::ssize(interface.outputs), "a program must give each output");
+  check_purity(part.graph);
+  if (!part.backward) return;
+  check_purity(part.backward->graph);
+  for (const Wiring::Result& result : part.backward->wiring.results) {
+    if (result.written == Wiring::kNowhere) continue;
+    require(std::holds_alternative<std::string>(part.sources[result.written]),
+            "it changes the input '", part.graph.inputs()[result.written].name, "'");
   }
 }
 
@@ -86,6 +102,13 @@ Package Package::parse(std::string_view text,
         part.sources.push_back(source.is_string() ? Source(source.get<std::string>())
                                                   : Source(source.get<size_t>()));
       }
+      require(program.contains("backward") == programs[0].contains("backward"),
+              "only some programs have gradients");
+      if (program.contains("backward")) {
+        Graph backward = graph_from_json(program["backward"], constant);
+        Wiring wiring = wiring_from_json(program.at("wiring"), part.graph, backward);
+        part.backward = {std::move(backward), std::move(wiring)};
+      }
       check_part(part, package.interface);
     }
     return package;
@@ -94,10 +117,11 @@ Package Package::parse(std::string_view text,
   }
 }
 
-Package Package::read(const store::Reader& file) {
-  const auto text = file.header().metadata.find(kKey);
+Package Package::read(const store::Reader& file, const std::string& key) {
+  const auto text = file.header().metadata.find(key);
   require(text != file.header().metadata.end(), file.path().string(),
-          ": it holds no program; strop.export writes one, and strop.save does not");
+          key == kKey ? ": it holds no program; strop.export writes one, and strop.save does not"
+                      : ": it holds no backward program; export it with train=True");
   Constants constants;
   const auto constant = [&](const std::string& name) {
     const store::Entry* entry = file.find(name);
@@ -111,7 +135,8 @@ Package Package::read(const store::Reader& file) {
   };
   try {
     Package package = parse(text->second, constant);
-    for (const auto& [graph, sources] : package.programs) {
+    for (const auto& [graph, sources, backward] : package.programs) {
+      require(backward.has_value() == (key != kKey), "'", key, "' is of the wrong kind");
       for (size_t i = 0; i < sources.size(); ++i) {
         if (const auto* name = std::get_if<std::string>(&sources[i]))
           check_weight(file, *name, *graph.inputs()[i].value);
@@ -121,6 +146,30 @@ Package Package::read(const store::Reader& file) {
   } catch (const Error& error) {
     fail(file.path().string(), ": its program is not valid: ", error.what());
   }
+}
+
+std::string Package::encode(const std::string& prefix, Constants& constants) const {
+  const auto put = [&](const std::shared_ptr<const Memory>& memory) {
+    for (const auto& [name, known] : constants) {
+      if (known->size() == memory->size() &&
+          std::memcmp(known->data(), memory->data(), memory->size()) == 0)
+        return name;
+    }
+    return constants.emplace(str(prefix, ".constant.", constants.size()), memory).first->first;
+  };
+  Json json{{"inputs", interface.inputs},
+            {"outputs", interface.outputs},
+            {"structure", interface.structure}};
+  for (const auto& [graph, sources, backward] : programs) {
+    Json& program = json["programs"].emplace_back(to_json(graph, put));
+    program["sources"] = Json::array();
+    for (const Source& source : sources)
+      std::visit([&](const auto& held) { program["sources"].push_back(held); }, source);
+    if (!backward) continue;
+    program["backward"] = to_json(backward->graph, put);
+    program["wiring"] = to_json(backward->wiring);
+  }
+  return json.dump();
 }
 
 std::map<std::string, int> Package::torch_ops() const {
@@ -195,28 +244,6 @@ size_t choose(std::span<const Variant> variants, std::span<const Actual> inputs)
   std::string why;
   variants.back().accepts(inputs, &why);
   fail(why);
-}
-
-std::string encode(const Interface& interface, std::span<const Variant> variants,
-                   Package::Constants& constants) {
-  const auto put = [&](const std::shared_ptr<const Memory>& memory) {
-    for (const auto& [name, known] : constants) {
-      if (known->size() == memory->size() &&
-          std::memcmp(known->data(), memory->data(), memory->size()) == 0)
-        return name;
-    }
-    return constants.emplace(str("strop.constant.", constants.size()), memory).first->first;
-  };
-  Json json{{"inputs", interface.inputs},
-            {"outputs", interface.outputs},
-            {"structure", interface.structure}};
-  for (const Variant& variant : variants) {
-    Json& program = json["programs"].emplace_back(to_json(variant.graph(), put));
-    program["sources"] = Json::array();
-    for (const Source& source : variant.sources())
-      std::visit([&](const auto& held) { program["sources"].push_back(held); }, source);
-  }
-  return json.dump();
 }
 
 }  // namespace strop::engine

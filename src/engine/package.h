@@ -3,6 +3,7 @@
 #include <map>
 #include <variant>
 
+#include "graph/wiring.h"
 #include "runtime/host.h"
 #include "store/reader.h"
 
@@ -19,14 +20,22 @@ struct Interface {
 
 /// What an exported file holds besides its weights: programs, each for some sizes of the inputs.
 struct Package {
+  /// The packages of a file: for inference, and with gradients in each of a module's modes.
   static constexpr const char* kKey = "strop.program";
+  static constexpr const char* kTrainKey = "strop.train";
+  static constexpr const char* kEvalKey = "strop.eval";
   static constexpr int kMaxDepth = 128;
   static constexpr size_t kMaxPrograms = 64;
   using Constants = std::map<std::string, std::shared_ptr<const Memory>>;
 
+  struct Backward {
+    Graph graph;
+    Wiring wiring;
+  };
   struct Part {
     Graph graph;
     std::vector<Source> sources;
+    std::optional<Backward> backward;  ///< Every program of a package has one, or none has.
   };
   Interface interface;
   std::vector<Part> programs;
@@ -35,7 +44,11 @@ struct Package {
   static Package parse(std::string_view text,
                        FunctionRef<std::shared_ptr<const Memory>(const std::string&)> constant);
   /// This also checks that the file has the weights, with the right types.
-  static Package read(const store::Reader& file);
+  static Package read(const store::Reader& file, const std::string& key = kKey);
+
+  /// The text that `parse` reads. Constants too large for it are added to `constants`, under names
+  /// that start with `prefix`.
+  std::string encode(const std::string& prefix, Constants& constants) const;
 
   /// Counts the foreign ops of the program that has most of each.
   std::map<std::string, int> torch_ops() const;
@@ -64,9 +77,5 @@ class Variant {
 /// The number of the first that accepts the inputs. Otherwise it throws with the reason of the
 /// last, which is the most general.
 size_t choose(std::span<const Variant> variants, std::span<const Actual> inputs);
-
-/// The text that `Package::parse` reads. Constants too large for it are added to `constants`.
-std::string encode(const Interface& interface, std::span<const Variant> variants,
-                   Package::Constants& constants);
 
 }  // namespace strop::engine

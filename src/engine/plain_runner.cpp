@@ -76,7 +76,7 @@ PlainRunner::PlainRunner(const store::Reader& file, const Options& options)
     throw Error(Error::Kind::needs_torch,
                 str(file.path().string(), ": it needs libtorch for ", foreign));
 
-  for (auto& [graph, sources] : package.programs) {
+  for (auto& [graph, sources, backward] : package.programs) {
     Loaded& loaded = programs_.emplace_back(std::move(graph));
     for (size_t i = 0; i < sources.size(); ++i) {
       const auto* name = std::get_if<std::string>(&sources[i]);

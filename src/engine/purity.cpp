@@ -57,6 +57,56 @@ bool is_checked_private_op(std::string_view name) {
                       "__rshift__"});
 }
 
+/// So do most of the ops behind gradients. These check their sizes, and follow no unchecked index.
+bool is_checked_gradient(std::string_view name) {
+  return among(name, {"_adaptive_avg_pool2d_backward",
+                      "_adaptive_avg_pool3d_backward",
+                      "_log_softmax_backward_data",
+                      "_prelu_kernel_backward",
+                      "_softmax_backward_data",
+                      "avg_pool2d_backward",
+                      "avg_pool3d_backward",
+                      "binary_cross_entropy_backward",
+                      "convolution_backward",
+                      "diagonal_backward",
+                      "elu_backward",
+                      "gelu_backward",
+                      "glu_backward",
+                      "hardshrink_backward",
+                      "hardsigmoid_backward",
+                      "hardswish_backward",
+                      "hardtanh_backward",
+                      "huber_loss_backward",
+                      "leaky_relu_backward",
+                      "log_sigmoid_backward",
+                      "logit_backward",
+                      "masked_scatter_backward",
+                      "mish_backward",
+                      "mse_loss_backward",
+                      "native_dropout_backward",
+                      "native_group_norm_backward",
+                      "nll_loss2d_backward",
+                      "nll_loss_backward",
+                      "reflection_pad1d_backward",
+                      "reflection_pad2d_backward",
+                      "replication_pad1d_backward",
+                      "replication_pad2d_backward",
+                      "select_backward",
+                      "sigmoid_backward",
+                      "silu_backward",
+                      "slice_backward",
+                      "smooth_l1_loss_backward",
+                      "softplus_backward",
+                      "softshrink_backward",
+                      "tanh_backward",
+                      "threshold_backward",
+                      "upsample_bicubic2d_backward",
+                      "upsample_bilinear2d_backward",
+                      "upsample_linear1d_backward",
+                      "upsample_nearest1d_backward",
+                      "upsample_nearest2d_backward"});
+}
+
 /// Text can only choose among an op's ways of computing.
 bool may_be_text(std::string_view argument) {
   return among(argument, {"dtype", "out_dtype", "layout", "memory_format", "approximate",
@@ -79,10 +129,10 @@ void require_pure(const Node& node) {
     // Those with "empty" would show memory that is not the caller's.
     const Words unsafe{"file",   "backward", "unsafe", "sparse",   "empty",  "resize", "storage",
                        "stream", "dnn",      "fbgemm", "quantize", "miopen", "."};
-    require(
-        is_checked_private_op(own) || (is_public && std::ranges::none_of(unsafe, has) &&
-                                       !among(own, {"set", "set_data", "save", "print", "warn"})),
-        "a file may only name pure tensor ops");
+    require(is_checked_private_op(own) || is_checked_gradient(own) ||
+                (is_public && std::ranges::none_of(unsafe, has) &&
+                 !among(own, {"set", "set_data", "save", "print", "warn"})),
+            "a file may only name pure tensor ops");
   }
   for (const auto& entry : node.arguments()) {
     entry.second.for_each<std::string>([&](const std::string& text) {

@@ -117,9 +117,14 @@ class Reader {
     }
     for (int i = index_in(json.at("late_symbols"), kMaxSymbols, "room for late symbol"); i > 0; --i)
       graph.add_late_symbol();
-    for (const Json& input : items(json.at("inputs")))
+    for (const Json& input : items(json.at("inputs"))) {
+      if (input.contains("number")) {
+        graph.add_number_input(input.at("name"), expr(input["number"]));
+        continue;
+      }
       define(graph.add_input(input.at("name"), type(input), input.value("parameter", false)),
              input);
+    }
   }
 
   void add_constant(const Json& json,
@@ -237,9 +242,9 @@ Json to_json(const Graph& graph,
   json["late_symbols"] = graph.symbol_count() - std::ssize(json["symbols"]);
   Writer writer;
   for (const Input& input : graph.inputs()) {
-    require(input.value != nullptr, "input '", input.name,
-            "' is a number that varies; pass it as a tensor");
-    Json& added = json["inputs"].emplace_back(writer.define(input.value, false));
+    Json& added = json["inputs"].emplace_back(input.value != nullptr
+                                                  ? writer.define(input.value, false)
+                                                  : Json{{"number", expr_json(input.number)}});
     added["name"] = input.name;
     if (input.is_parameter) added["parameter"] = true;
   }

@@ -1,7 +1,10 @@
 #pragma once
 
 #include <cstdint>
+#include <nlohmann/json_fwd.hpp>
 #include <vector>
+
+#include "graph/graph.h"
 
 namespace strop {
 
@@ -24,7 +27,13 @@ struct Wiring {
   };
 
   std::vector<Result> results;
-  std::vector<int64_t> saved;  ///< Places.
+  std::vector<int64_t> saved;   ///< Places.
+  std::vector<int64_t> varied;  ///< The inputs that needed gradients when it was traced.
 };
+
+nlohmann::json to_json(const Wiring& wiring);
+
+/// Throws unless it joins these two programs; the JSON may come from anyone.
+Wiring wiring_from_json(const nlohmann::json& json, const Graph& forward, const Graph& backward);
 
 }  // namespace strop

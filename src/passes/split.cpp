@@ -55,8 +55,8 @@ class Copy {
 
 class Splitter {
  public:
-  Splitter(Graph joint, std::vector<Wiring::Result> results)
-      : joint_(std::move(joint)), forward_(joint_), backward_(joint_), wiring_{std::move(results)} {
+  Splitter(Graph joint, Wiring wiring)
+      : joint_(std::move(joint)), forward_(joint_), backward_(joint_), wiring_(std::move(wiring)) {
     for (Node* node : joint_.snapshot()) {
       if (node->op == "output") outputs_.push_back(node);
     }
@@ -212,8 +212,8 @@ class Splitter {
 
 }  // namespace
 
-Halves split(Graph joint, std::vector<Wiring::Result> results) {
-  return Splitter(std::move(joint), std::move(results)).run();
+Halves split(Graph joint, Wiring wiring) {
+  return Splitter(std::move(joint), std::move(wiring)).run();
 }
 
 }  // namespace strop

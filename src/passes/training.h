@@ -19,7 +19,8 @@ struct Halves {
 /// Lowers a joint graph of ATen ops and cuts it in two; neither half is optimised yet. It takes
 /// the model's inputs, then a tangent for each differentiable result, then any large constants. It
 /// gives the results, then a gradient or nothing for each of the model's inputs.
-Halves split(Graph joint, std::vector<Wiring::Result> results);
+/// `wiring` lacks only what is saved.
+Halves split(Graph joint, Wiring wiring);
 
 /// The values, made by nodes of `forward`, that the backward program makes again and does not keep.
 /// `needed` is what the backward nodes read.

@@ -26,10 +26,10 @@ engine::Package parse(std::string_view text, const Constants& constants) {
   });
 }
 
-std::pair<std::string, Constants> encoded(const engine::Interface& interface,
-                                          std::span<const engine::Variant> variants) {
+std::pair<std::string, Constants> encoded(const engine::Package& package,
+                                          const std::string& prefix) {
   engine::Package::Constants large;
-  std::pair<std::string, Constants> result{engine::encode(interface, variants, large), {}};
+  std::pair<std::string, Constants> result{package.encode(prefix, large), {}};
   for (const auto& [name, memory] : large) {
     const at::Tensor& bytes = result.second[name] =
         at::empty({memory->size()}, at::dtype(at::kByte));
@@ -38,22 +38,39 @@ std::pair<std::string, Constants> encoded(const engine::Interface& interface,
   return result;
 }
 
-using Part = std::pair<std::shared_ptr<Executable>, std::vector<engine::Source>>;
+Graph graph_of(const std::shared_ptr<const Executable>& executable) {
+  return executable->program().graph().clone();
+}
+
+/// An executable or a trainable, and its sources.
+using Part = std::pair<py::object, std::vector<engine::Source>>;
 
 std::pair<std::string, Constants> encode(const std::vector<std::string>& inputs,
                                          const std::vector<std::string>& outputs,
                                          const std::string& structure,
-                                         const std::vector<Part>& parts) {
-  std::vector<engine::Variant> variants;
-  variants.reserve(parts.size());
-  for (const auto& [executable, sources] : parts)
-    variants.emplace_back(executable->program().graph(), sources);
-  return encoded({inputs, outputs, structure}, variants);
+                                         const std::vector<Part>& parts,
+                                         const std::string& prefix) {
+  engine::Package package{{inputs, outputs, structure}};
+  for (const auto& [program, sources] : parts) {
+    if (!py::isinstance<Trainable>(program)) {
+      package.programs.push_back({graph_of(program.cast<std::shared_ptr<Executable>>()), sources});
+      continue;
+    }
+    const auto& trainable = program.cast<const Trainable&>();
+    package.programs.push_back(
+        {graph_of(trainable.forward()), sources,
+         engine::Package::Backward{graph_of(trainable.backward()), trainable.wiring()}});
+  }
+  return encoded(package, prefix);
 }
 
 py::list run(const Opened& opened, Ledger& ledger, std::vector<at::Tensor> inputs,
              const py::list& weights) {
   const size_t chosen = opened.choose(inputs);
+  if (!opened.trainables().empty()) {
+    const auto all = opened.arguments(chosen, inputs, weights.cast<std::vector<at::Tensor>>());
+    return run_trainable(opened.trainables()[chosen], ledger, py::cast(all), py::none());
+  }
   py::list arguments;
   for (const int64_t place : opened.places(chosen))
     arguments.append(place < std::ssize(inputs) ? py::cast(inputs[place])
@@ -65,15 +82,15 @@ py::list run(const Opened& opened, Ledger& ledger, std::vector<at::Tensor> input
 
 void bind_package(py::module_& module) {
   module.def("encode_package", &encode);
+  module.def("widen_package", [](std::string_view text, const Constants& constants) {
+    engine::Package package = parse(text, constants);
+    for (auto& part : package.programs) widen_weights(part.graph);
+    return encoded(package, "strop.widened");
+  });
   py::class_<Opened>(module, "Package")
-      .def(py::init([](std::string_view text, const Constants& constants, bool widened) {
-             engine::Package package = parse(text, constants);
-             for (auto& part : package.programs) {
-               if (widened) widen_weights(part.graph);
-             }
-             return Opened(std::move(package));
-           }),
-           py::arg("text"), py::arg("constants"), py::arg("widened") = false)
+      .def(py::init([](std::string_view text, const Constants& constants) {
+        return Opened(parse(text, constants));
+      }))
       .def_property_readonly("structure",
                              [](const Opened& self) { return self.interface().structure; })
       .def_property_readonly("weights", &Opened::weights)
@@ -91,9 +108,10 @@ void bind_package(py::module_& module) {
              std::vector<std::shared_ptr<Executable>> all;
              for (const auto& each : self.executables())
                all.push_back(std::const_pointer_cast<Executable>(each));
+             for (const auto& each : self.trainables())
+               all.push_back(std::const_pointer_cast<Executable>(each->backward()));
              return all;
            })
-      .def("encode", [](const Opened& self) { return encoded(self.interface(), self.variants()); })
       .def("run", &run);
 }
 

@@ -83,13 +83,18 @@ void bind_training(py::module_& module) {
       .def_readwrite("sources", &Result::sources);
 
   py::class_<Trainable, std::shared_ptr<Trainable>>(module, "Trainable")
-      .def(py::init([](Graph& joint, std::vector<Result> results) {
+      .def(py::init([](Graph& joint, std::vector<Result> results, Dims varied) {
         const py::gil_scoped_release release;
-        return std::make_shared<Trainable>(split(std::move(joint), std::move(results)), true);
+        Wiring wiring{.results = std::move(results), .varied = std::move(varied)};
+        return std::make_shared<Trainable>(split(std::move(joint), std::move(wiring)), true);
       }))
       .def(
           "forward",
           [](const Trainable& self) { return std::const_pointer_cast<Executable>(self.forward()); })
+      .def("backward",
+           [](const Trainable& self) {
+             return std::const_pointer_cast<Executable>(self.backward());
+           })
       .def("run", [](const std::shared_ptr<Trainable>& self, Ledger& own, const py::sequence& given,
                      const py::object& replay) { return run_trainable(self, own, given, replay); });
 

@@ -4,13 +4,10 @@
 #include <ATen/ops/from_blob.h>
 #include <c10/core/GradMode.h>
 
-#include <mutex>
-
 #include "engine/runner.h"
 #include "strop/torch.h"
 #include "torch/checkpoint.h"
 #include "torch/feature_ops.h"
-#include "torch/invocation.h"
 #include "torch/opened.h"
 
 namespace strop {
@@ -19,9 +16,6 @@ namespace {
 // Linking to this library makes the feature ops known to the dispatcher.
 // NOLINTNEXTLINE(bugprone-throwing-static-initialization)
 [[maybe_unused]] const bool kRegistered = (register_feature_ops(), true);
-
-/// The watchers of weights are shared by every model.
-std::mutex preparing;
 
 class TorchRunner final : public engine::Runner {
  public:
@@ -44,18 +38,8 @@ class TorchRunner final : public engine::Runner {
     for (const engine::Tensor* x : given)
       inputs.push_back(at::from_blob(const_cast<void*>(x->data()), x->sizes(),
                                      at::dtype(to_torch(engine::inner_type(x->dtype())))));
-    const size_t chosen = opened_.choose(inputs);
-    Invocation invocation;
-    invocation.start(opened_.executables()[chosen]);
-    for (const int64_t place : opened_.places(chosen))
-      invocation.add(place < std::ssize(inputs) ? inputs[place] : weights_[place - inputs.size()]);
-    {
-      const std::scoped_lock lock(preparing);
-      invocation.prepare(ledger_);
-    }
-    invocation.run();
     std::vector<engine::Tensor> results;
-    for (const c10::IValue& result : invocation.results()) {
+    for (const c10::IValue& result : opened_.run(inputs, weights_, ledger_)) {
       if (!result.isTensor()) {
         results.push_back(engine::tensor_of(
             result.isDouble() ? Number(result.toDouble()) : Number(result.toScalar().toLong())));

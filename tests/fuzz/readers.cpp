@@ -31,6 +31,11 @@ std::optional<store::Header> header_in(std::string_view file) try {
   return std::nullopt;
 }
 
+std::string program_in(store::Header& header) {
+  const std::string& training = header.metadata[engine::Package::kTrainKey];
+  return training.empty() ? header.metadata[engine::Package::kKey] : training;
+}
+
 class FuzzHost final : public Host {
  public:
   std::byte* allocate(int buffer, int64_t bytes) override {
@@ -61,6 +66,10 @@ void run_program(Graph graph) {
   std::deque<Memory> memories;
   std::vector<Actual> actuals;
   for (const Input& input : program.graph().inputs()) {
+    if (input.value == nullptr) {
+      actuals.push_back({.number = program.graph().example(input.number)});
+      continue;
+    }
     const Layout& layout =
         layouts.emplace_back(Layout::contiguous(small_sizes(program.graph(), *input.value)));
     const Memory& memory = memories.emplace_back(layout.count() * size_of(input.value->dtype()));
@@ -83,7 +92,7 @@ void run_program(Graph graph) {
 void read(std::string_view text) {
   if (!text.starts_with("{\"")) {
     auto header = header_in(text);
-    const std::string program = header ? header->metadata[engine::Package::kKey] : "";
+    const std::string program = header ? program_in(*header) : "";
     return program.starts_with("{\"") ? read(program) : void();
   }
   if (text.find("\"programs\"") == std::string_view::npos) return void(features::Pipeline(text));
@@ -92,6 +101,7 @@ void read(std::string_view text) {
   for (auto& part : package.programs) {
     const engine::Variant variant(part.graph, part.sources);
     run_program(std::move(part.graph));
+    if (part.backward) run_program(std::move(part.backward->graph));
   }
 }
 
@@ -131,7 +141,7 @@ void mutate(Json& json, std::mt19937& random) {
 
 std::string mutated(std::string_view text, std::mt19937& random) {
   if (auto header = header_in(text)) {
-    std::string program = header->metadata[engine::Package::kKey];
+    std::string program = program_in(*header);
     if (!program.empty() && random() % 2 == 0) return program;
     // A header that is written again has a right checksum, whatever is wrong with it.
     const size_t data_bytes = header->lay_out();

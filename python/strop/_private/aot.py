@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch._functorch import aot_autograd
 from torch._functorch import config as aot_config
-from torch._guards import TracingContext
+from torch._guards import TracingContext, detect_fake_mode, tracing
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
 
@@ -44,10 +44,11 @@ class JointResult:
 
 @dataclass
 class Joint:
-    """A graph of ATen ops, from the inputs and tangents to the results and the inputs' gradients."""
+    """ATen ops, from the inputs and tangents to the results and the inputs' gradients."""
 
     graph: fx.GraphModule
     results: list[JointResult]
+    varied: list[int]  # The inputs that need gradients.
 
     @property
     def tangents(self) -> int:
@@ -106,7 +107,8 @@ def _joint(graph: fx.GraphModule, inputs: Sequence[Any], facts: Any, has_gradien
         )
         results.append(result)
     results += [JointResult(True) for _ in range(facts.num_intermediate_bases)]
-    joint = Joint(graph, results)
+    varied = [i for i, x in enumerate(inputs) if getattr(x, "requires_grad", False)]
+    joint = Joint(graph, results, varied)
     require(
         len(examples) == len(inputs) + joint.tangents
         and len(outputs) == len(results) + len(inputs),
@@ -179,6 +181,18 @@ def functionalise(
         joint: Joint = found.args[0]
         return joint
     return Functional(run, is_whole, mutated)
+
+
+def joint_of(graph: fx.GraphModule, fakes: Sequence[Tensor]) -> Joint:
+    """Of a graph from `torch.export`."""
+
+    def refuse(_: fx.GraphModule) -> Any:
+        raise NotImplementedError("none of its results needs a gradient")
+
+    with tracing(TracingContext(detect_fake_mode(fakes))):
+        joint = functionalise(graph, fakes, refuse)
+    assert isinstance(joint, Joint)
+    return joint
 
 
 _patching = threading.RLock()
