@@ -17,7 +17,7 @@ from bench.contestants import CONTESTANTS
 from bench.job import Setup
 from bench.race import race
 from bench.report import Machine, Table, to_json
-from bench.workloads import INFERENCE
+from bench.workloads import INFERENCE, TRAINING
 
 
 def positive(text: str) -> int:
@@ -39,7 +39,8 @@ def parse_arguments() -> argparse.Namespace:
         "python -m bench", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("workloads", nargs="*", default=[*INFERENCE], help=f"default: {' '.join(INFERENCE)}")
+    add("workloads", nargs="*", help=f"default: {' '.join(INFERENCE)}")
+    add("--train", action="store_true", help=f"time forward and backward: {' '.join(TRAINING)}")
     add("--only", type=names, default=[*CONTESTANTS], help=f"default: {','.join(CONTESTANTS)}")
     add("--rounds", type=positive, default=10, help="turns for each contestant (default: 10)")
     add("--seconds", type=positive, default=10, help="for all turns of a workload (default: 10)")
@@ -47,7 +48,11 @@ def parse_arguments() -> argparse.Namespace:
     add("--callers", type=counts, metavar="N,M", help="measure throughput with N calling threads")
     add("--json", type=Path, metavar="FILE", help="also write the results, round by round, here")
     args = parser.parse_args()
-    for chosen, known in ((args.workloads, INFERENCE), (args.only, CONTESTANTS)):
+    args.known = TRAINING if args.train else INFERENCE
+    args.workloads = args.workloads or [*args.known]
+    if args.train and args.callers:
+        parser.error("--callers is for inference")
+    for chosen, known in ((args.workloads, args.known), (args.only, CONTESTANTS)):
         if unknown := [name for name in chosen if name not in known]:
             parser.error(f"unknown name {unknown[0]!r}; expected one of {', '.join(known)}")
     if args.json and not args.json.parent.is_dir():
@@ -64,7 +69,7 @@ def main() -> None:
     for name in args.workloads:
         for callers in args.callers or [None]:
             setup = Setup(args.threads, callers or 1)
-            results = race(INFERENCE[name], contestants, setup, args.rounds, args.seconds)
+            results = race(args.known[name], contestants, setup, args.rounds, args.seconds)
             tables.append(Table(name, callers, results))
             print(f"\n{tables[-1].markdown()}", flush=True)
             if args.json:  # After every race, so that an interrupted run keeps what it measured.

@@ -21,7 +21,7 @@ def inductor(model: nn.Module, inputs: Inputs, setup: Setup) -> list[Call]:
     from torch._inductor import config
 
     # Dynamo reads this too, before the backend sees any `options`, so it has to be global.
-    config.freezing = True
+    config.freezing = not model.training
     return [partial(torch.compile(model, dynamic=False), *inputs)] * setup.callers
 
 

@@ -14,20 +14,29 @@ Inputs = tuple[Any, ...]  # The model's positional arguments.
 Call = Callable[[], Any]  # Runs the model once on those arguments and returns its output.
 
 
+def training_step(model: nn.Module, call: Call) -> torch.Tensor:
+    with torch.inference_mode(False), torch.enable_grad():
+        model.zero_grad()
+        loss: torch.Tensor = call().square().mean()
+        loss.backward()
+        return loss.detach()
+
+
 @dataclass(frozen=True)
 class Workload:
     model: Callable[[], nn.Module]
     inputs: Callable[[], Inputs]
     contestants: tuple[str, ...] | None = None  # The only ones that apply; None means all.
     strop_model: Callable[[], nn.Module] | None = None  # If it is written with Strop's own ops.
+    trains: bool = False  # A call is a forward and a backward pass, and its output is the loss.
 
     def admits(self, contestant: str) -> bool:
         return self.contestants is None or contestant in self.contestants
 
     def build(self, for_strop: bool = False) -> tuple[nn.Module, Inputs]:
-        """The model in eval mode and its inputs, identical in every process."""
+        """The model and its inputs, identical in every process."""
         torch.manual_seed(0)
-        model = ((for_strop and self.strop_model) or self.model)().eval()
+        model = ((for_strop and self.strop_model) or self.model)().train(self.trains)
         torch.manual_seed(1)
         return model, self.inputs()
 

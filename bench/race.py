@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from bench.job import Contestant, Job, Setup, Workload
+from bench.job import Contestant, Job, Setup, Workload, training_step
 from bench.stats import Summary, Turn, summarize
 from bench.values import TOLERANCE, Values, flatten, max_error
 from bench.worker import Worker, WorkerError
@@ -58,6 +58,8 @@ def race(
 
 def _eager_values(workload: Workload) -> Values:
     model, inputs = workload.build()
+    if workload.trains:
+        return flatten(training_step(model, lambda: model(*inputs)))
     with torch.inference_mode():
         return flatten(model(*inputs))
 

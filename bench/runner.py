@@ -5,12 +5,13 @@ import re
 import sys
 import time
 import traceback
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 
 import torch
 
-from bench.job import Job
+from bench.job import Job, training_step
 from bench.stats import Turn
 from bench.timing import Callers, wait_until_idle
 from bench.values import Values, flatten
@@ -32,6 +33,8 @@ class Runner:
         start = time.perf_counter()
         with torch.no_grad():
             calls = contestant.prepare(self._model, self._inputs, self._job.setup)
+        if self._job.workload.trains:
+            calls = [partial(training_step, self._model, call) for call in calls]
         with torch.inference_mode():
             outputs = [flatten(calls[0]())]
             first_result_s = time.perf_counter() - start

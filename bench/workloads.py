@@ -110,3 +110,11 @@ INFERENCE: dict[str, Workload] = {
         rm3.InTorch, partial(rm3.batch, 81920), ("eager", "strop"), rm3.WithTransforms
     ),
 }
+
+_training = partial(Workload, contestants=("eager", "inductor", "strop"), trains=True)
+
+TRAINING: dict[str, Workload] = {
+    "ranker-b128": _training(partial(Ranker, rows=10_000), partial(clicks, 128)),
+    "minilm-8x64": _training(Embedder, partial(text, 8, 64)),
+    "resnet18-b4": _training(ResNet18, partial(images, 4)),
+}

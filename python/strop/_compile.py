@@ -102,7 +102,7 @@ def _warm_up(model: nn.Module, calls: list[Any]) -> None:
     with torch.random.fork_rng([]):
         for (inference, fresh_inputs, gradients), call in itertools.product(ways, calls):
             with torch.inference_mode(fresh_inputs):
-                copied = _private.copy_tensors(dict(call) if isinstance(call, Mapping) else call)
+                copied = _private.copy_tensors(dict(call) if isinstance(call, Mapping) else call, gradients)
             with torch.inference_mode(inference), torch.set_grad_enabled(gradients):
                 call_with(model, copied)
     with torch.no_grad():

@@ -15,8 +15,8 @@ from strop._covering import Search, Sizes
 _TOLERANCE = 5e-2
 
 
-def _refusal(what: str) -> ValueError:
-    return ValueError(f"the model cannot be exported for training: a file cannot hold {what}")
+def _refusal(what: str) -> NotImplementedError:
+    return NotImplementedError(f"a file cannot hold {what}")
 
 
 def _history(results: Sequence[Any]) -> Iterator[Any]:

@@ -157,7 +157,7 @@ def export(
             exported_by(model, train) if isinstance(model, Opened) else contents.encode_all()
         )
         report = _report(native.Package(texts[PROGRAM_KEY], constants), contents)
-    except (native.Failure, UntranslatableError) as error:
+    except (native.Failure, UntranslatableError, NotImplementedError) as error:
         raise ValueError(f"the model cannot be exported: {error}") from None
     except RuntimeError as error:
         if "Cache" not in first_line(error):

@@ -89,10 +89,7 @@ def _joint(module: fx.GraphModule, varied: Sequence[bool]) -> _private.Joint:
     module.recompile()
     inputs = module.graph.find_nodes(op="placeholder")
     fakes = [x.meta["val"].detach().requires_grad_(v) for x, v in zip(inputs, varied, strict=True)]
-    try:
-        return _private.joint_of(module, fakes)
-    except NotImplementedError as error:
-        raise ValueError(f"the model cannot be exported for training: {error}") from None
+    return _private.joint_of(module, fakes)
 
 
 def _executable(

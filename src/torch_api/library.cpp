@@ -6,6 +6,7 @@
 
 #include "engine/runner.h"
 #include "strop/torch.h"
+#include "torch/aten_host.h"
 #include "torch/checkpoint.h"
 #include "torch/feature_ops.h"
 #include "torch/opened.h"

@@ -23,7 +23,7 @@ def snapshot(tree: Any) -> Any:
         return copy.deepcopy(copy_tensors(tree))
 
 
-def copy_tensors(tree: Any) -> Any:
+def copy_tensors(tree: Any, with_gradients: bool = False) -> Any:
     """Copies that Dynamo cannot tell from the originals: with their strides, and as many."""
     copies: dict[int, Tensor] = {}
 
@@ -35,7 +35,7 @@ def copy_tensors(tree: Any) -> Any:
             x.detach().as_strided((extent,), (1,)).clone().as_strided(x.shape, x.stride()).detach()
         )
 
-    return tree_map_only(Tensor, lambda x: copies.setdefault(id(x), copy_of(x)), tree)
+    return tree_map_only(Tensor, lambda x: copies.setdefault(id(x), copy_of(x).requires_grad_(with_gradients and x.requires_grad)), tree)
 
 
 def data_dependent_size() -> Any:
