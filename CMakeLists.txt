@@ -63,12 +63,17 @@ target_compile_options(strop_kernels PRIVATE -ffp-contract=off -fno-math-errno -
 if(STROP_TORCH)
   include(cmake/torch.cmake)
   strop_layer(torch strop_passes strop_engine strop_libtorch)
+  strop_layer(distributed strop_torch)
+  target_include_directories(strop_distributed SYSTEM PRIVATE ${CMAKE_BINARY_DIR}/gloo)
+  # It only schedules: the loops are torch's.
+  target_compile_options(strop_distributed PRIVATE -O1)
 endif()
 
 if(STROP_PYTHON)
   file(GLOB sources CONFIGURE_DEPENDS src/python/*.cpp)
   Python_add_library(_C MODULE WITH_SOABI ${sources})
-  target_link_libraries(_C PRIVATE strop_torch strop_tune ${STROP_TORCH_DIR}/lib/libtorch_python.so)
+  target_link_libraries(_C PRIVATE strop_distributed strop_tune ${STROP_TORCH_DIR}/lib/libtorch_python.so)
+  set_source_files_properties(src/python/bind_distributed.cpp PROPERTIES COMPILE_OPTIONS -O1)
   # Importing torch first loads its libraries, wherever they are.
   set_target_properties(_C PROPERTIES SKIP_BUILD_RPATH ON)
   file(CONFIGURE OUTPUT _built_for.py CONTENT "TORCH = \"${STROP_TORCH_VERSION}\"\n")

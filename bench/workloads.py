@@ -74,6 +74,13 @@ class Prompter(nn.Module):
         return self.lm(input_ids=ids, logits_to_keep=1).logits
 
 
+def encoder_85m() -> nn.Module:
+    """The sharding workload: per rank one thread, a 2x64x768 batch and fused AdamW."""
+    return nn.Sequential(
+        *(nn.TransformerEncoderLayer(768, 12, 3072, 0.0, batch_first=True) for _ in range(12))
+    )
+
+
 def _layers(*widths: int) -> list[nn.Module]:
     return [layer for a, b in pairwise(widths) for layer in (nn.Linear(a, b), nn.ReLU())]
 

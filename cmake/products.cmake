@@ -34,10 +34,13 @@ strop_library(engine strop_engine)
 install(FILES include/strop/engine.h DESTINATION ${root}include/strop)
 if(TARGET strop_torch)
   file(GLOB sources CONFIGURE_DEPENDS src/torch_api/*.cpp)
-  strop_library(torch strop_torch ${sources})
+  strop_library(torch strop_distributed ${sources})
   target_include_directories(torch SYSTEM PRIVATE ${STROP_TORCH_DIR}/include/torch/csrc/api/include)
+  # It only passes calls on, and libtorch's templates are slow to optimise.
+  target_compile_options(torch PRIVATE -O0)
   set_target_properties(torch PROPERTIES INSTALL_RPATH "$ORIGIN/../../torch/lib;${STROP_TORCH_DIR}/lib")
-  install(FILES include/strop/torch.h include/strop/module.h DESTINATION ${root}include/strop)
+  install(FILES include/strop/torch.h include/strop/module.h include/strop/job.h
+    include/strop/state.h DESTINATION ${root}include/strop)
 endif()
 
 install(EXPORT strop NAMESPACE strop:: FILE strop-targets.cmake DESTINATION ${root}lib/cmake/strop)

@@ -19,3 +19,9 @@ add_library(strop_libtorch INTERFACE)
 target_include_directories(strop_libtorch SYSTEM INTERFACE ${STROP_TORCH_DIR}/include)
 target_link_libraries(strop_libtorch INTERFACE
   ${STROP_TORCH_DIR}/lib/libc10.so ${STROP_TORCH_DIR}/lib/libtorch_cpu.so OpenMP::OpenMP_CXX)
+
+# Torch ships ProcessGroupGloo.hpp without the headers of gloo that it includes.
+foreach(header algorithm common/error context rendezvous/store transport/device)
+  file(CONFIGURE OUTPUT ${CMAKE_BINARY_DIR}/gloo/gloo/${header}.h CONTENT "#include <names.h>\n")
+endforeach()
+configure_file(cmake/gloo_names.h ${CMAKE_BINARY_DIR}/gloo/names.h COPYONLY)

@@ -7,19 +7,25 @@ from strop._explain import Report, explain
 from strop._export import export
 from strop._files import LoadError
 from strop._inspect import Inspection, inspect
+from strop._job import Job
 from strop._load import LoadResult, load
 from strop._native import cmake_prefix_path
 from strop._opened import open
+from strop._ranks import RankError
 from strop._save import save
+from strop._shard import parameter_names, shard
 from strop._tune import tune
 from strop._tuning import Tuning
+from strop._whole import gathered
 from strop._wrappers import register_wrapper, unwrap
 
 __all__ = [
     "Backend",
     "Inspection",
+    "Job",
     "LoadError",
     "LoadResult",
+    "RankError",
     "Report",
     "Tuning",
     "cmake_prefix_path",
@@ -27,13 +33,16 @@ __all__ = [
     "explain",
     "export",
     "features",
+    "gathered",
     "inspect",
     "load",
     "open",
+    "parameter_names",
     "register_backend",
     "register_wrapper",
     "restore",
     "save",
+    "shard",
     "tune",
     "unwrap",
 ]

@@ -3,12 +3,13 @@
 import contextlib
 import errno
 import json
+import math
 import os
 import pickle
 import zipfile
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
@@ -21,6 +22,7 @@ from strop._native import native
 from strop._paths import joined
 from strop._progress import progress
 from strop._save import STATE_KEY, PathLike
+from strop._spread import Slice
 
 _IN_FOLDERS = (
     "*.safetensors.index.json",
@@ -43,11 +45,25 @@ class Stored:
     shape: tuple[int, ...]
     nbytes: int
     is_array: bool = False
+    begin: int = 0  # Of a slice, among the elements of the entry.
+
+    def view(self) -> Tensor:
+        """It is read from the file only as it is touched."""
+        elements = self.file.view(self.name).view(-1)
+        return elements[self.begin : self.begin + math.prod(self.shape)].view(self.shape)
 
     def read(self) -> Any:
         tensor = torch.empty(self.shape, dtype=self.dtype, device="cpu")
-        self.file.read_into([(self.name, tensor)], int)
+        self.file.read_into([(self.name, tensor)], [self.begin], int)
         return tensor.numpy() if self.is_array else tensor
+
+
+def sliced(source: Stored | Tensor, part: Slice) -> Stored | Tensor:
+    """This rank's slice of a whole tensor."""
+    if isinstance(source, Tensor):
+        return part.of(source)
+    nbytes = part.shape[-1] * source.dtype.itemsize
+    return replace(source, shape=part.shape, nbytes=nbytes, begin=part.begin)
 
 
 class ModuleState(dict[str, Any]):
@@ -143,6 +159,13 @@ def _read_file(path: Path) -> Any:
     return tree_of(native.Checkpoint(path))
 
 
+def metadata_in(tree: Any) -> dict[str, str]:
+    """Of the file that the tree's first tensor is in."""
+    found: list[Stored] = []
+    with_stored(tree, found.append)
+    return found[0].file.metadata() if found else {}
+
+
 def read_tree(given: PathLike) -> Any:
     path = Path(given)
     if path.is_dir():
@@ -159,23 +182,23 @@ def read_tree(given: PathLike) -> Any:
     return _read_shards(path) if path.name.endswith(".index.json") else _read_file(path)
 
 
-def with_stored(tree: Any, replace: Callable[[Stored], Any]) -> Any:
+def with_stored(tree: Any, change: Callable[[Stored], Any]) -> Any:
     """A copy of the tree, with something else for each stored tensor."""
     if isinstance(tree, Stored):
-        return replace(tree)
+        return change(tree)
     if isinstance(tree, Tensor):  # It is mapped from its file.
-        return tree if replace is not Stored.read else tree.detach().clone()
+        return tree if change is not Stored.read else tree.detach().clone()
     if isinstance(tree, dict) and not isinstance(tree, Counter):
-        return {key: with_stored(item, replace) for key, item in tree.items()}
+        return {key: with_stored(item, change) for key, item in tree.items()}
     if type(tree) in (list, tuple):
-        return type(tree)(with_stored(item, replace) for item in tree)
+        return type(tree)(with_stored(item, change) for item in tree)
     return tree
 
 
 def verify(tensors: Iterable[Stored]) -> None:
-    by_file: defaultdict[native.Checkpoint, dict[str, int]] = defaultdict(dict)
+    by_file: defaultdict[native.Checkpoint, dict[tuple[str, int, int], int]] = defaultdict(dict)
     for each in tensors:
-        by_file[each.file][each.name] = each.nbytes
+        by_file[each.file][each.name, each.begin, math.prod(each.shape)] = each.nbytes
     for file, sizes in by_file.items():
         with progress("Checking", sum(sizes.values()) * file.has_checksums()) as report:
             file.verify(list(sizes), report)
@@ -183,14 +206,15 @@ def verify(tensors: Iterable[Stored]) -> None:
 
 def copy_all(pairs: Iterable[tuple[Stored | Tensor, Tensor]]) -> None:
     """Ctrl-C takes effect when a whole file has been copied."""
-    by_file: defaultdict[native.Checkpoint, list[tuple[str, Tensor]]] = defaultdict(list)
+    by_file: defaultdict[native.Checkpoint, list[tuple[Stored, Tensor]]] = defaultdict(list)
     total = 0
     for source, target in pairs:
         if isinstance(source, Tensor):
             target.copy_(source)
         else:
-            by_file[source.file].append((source.name, target))
+            by_file[source.file].append((source, target))
             total += source.nbytes
     with progress("Loading", total) as report:
-        for file, targets in by_file.items():
-            file.read_into(targets, report)
+        for file, each in by_file.items():
+            targets = [(source.name, target) for source, target in each]
+            file.read_into(targets, [source.begin for source, _ in each], report)

@@ -10,12 +10,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from strop import _files, _matching, _placing, _private, _state
+from strop import _files, _matching, _optimizers, _placing, _private, _random, _ranks, _state
 from strop._choice import restore_choices
 from strop._files import LoadError, ModuleState, Stored, with_stored
 from strop._load_module import ModuleLoad
+from strop._native import native
 from strop._paths import joined
 from strop._save import PathLike
+from strop._spread import slice_of
 from strop._wrappers import plain_trees
 
 _MOST_NAMES = 20
@@ -32,8 +34,8 @@ def _listed(names: list[str]) -> str:
 
 
 def _numbered(optimizer: torch.optim.Optimizer, saved: Any, known: dict[int, str]) -> Any:
-    """The state in torch's form. Parameters are matched by name if both sides have names."""
-    groups = []
+    """This rank's state, in torch's form. Parameters are matched by name if both have names."""
+    groups, state = [], dict(saved["state"])
     numbers: dict[Any, int] = {}
     if len(saved["param_groups"]) != len(optimizer.param_groups):
         raise ValueError(
@@ -52,18 +54,29 @@ def _numbered(optimizer: torch.optim.Optimizer, saved: Any, known: dict[int, str
             raise ValueError(f"a group has {len(keys)} parameters, expected {len(names)}")
         for key, parameter in zip(keys, group["params"], strict=True):
             numbers[key] = len(numbers)
-            for name, value in saved["state"].get(key, {}).items():
-                is_alike = isinstance(value, Tensor) and value.dim() == parameter.dim()
-                if is_alike and any(
-                    a not in (1, b) for a, b in zip(value.shape, parameter.shape, strict=True)
+            part = slice_of(parameter)
+            shape = parameter.shape if part is None else part.whole
+            for name, value in state.get(key, {}).items():
+                is_alike = isinstance(value, Stored | Tensor) and len(value.shape) == len(shape)
+                if part is not None and _optimizers.is_whole_state(name, value, part):
+                    state[key] = {**state[key], name: _files.sliced(value, part)}
+                elif is_alike and any(
+                    a not in (1, b) for a, b in zip(value.shape, shape, strict=True)
                 ):
                     raise ValueError(
                         f"{name} of '{key}' has the shape {list(value.shape)}, expected "
-                        f"{list(parameter.shape)}"
+                        f"{list(shape)}"
                     )
-        groups.append({**stored, "params": [numbers[key] for key in keys]})
-    state = {numbers.get(key, key): each for key, each in saved["state"].items()}
+        groups.append({**optimizer.defaults, **stored, "params": [numbers[key] for key in keys]})
+    state = {numbers.get(key, key): each for key, each in state.items()}
     return {**saved, "state": state, "param_groups": groups}
+
+
+def _own_part(source: Any, target: Any) -> Any:
+    part = slice_of(target)
+    if part is None or not isinstance(source, Stored | Tensor):
+        return source
+    return _files.sliced(source, part) if source.shape == part.whole != target.shape else source
 
 
 class _Load:
@@ -104,28 +117,47 @@ class _Load:
                         f"cannot be changed"
                     )
 
-    def prepare(self, device_map: Any) -> None:
-        slots = [slot for path in self._states for slot in self._slots[path]]
+    def _refuse(self, path: str, holder: Any, error: Exception) -> None:
+        self._errors.append(f"'{path}' does not suit its {type(holder).__name__}: {error!r}")
+
+    def verify(self, device_map: Any) -> None:
+        """Checks what this rank will read. The ranks' slices together cover each tensor."""
+        slots = self._used = [slot for path in self._states for slot in self._slots[path]]
         modules = [
             name
             for path, root in self._roots.items()
             for name, _ in root.named_modules(prefix=path, remove_duplicate=False)
         ]
         _placing.choose_devices(slots, modules, device_map)
-        unread = {slot.path for slot in slots if slot.device.type == "meta"}
-        sources = {
+        self._unread = {slot.path for slot in slots if slot.device.type == "meta"}
+        self._sources = {
             joined(path, key): x for path, state in self._states.items() for key, x in state.items()
         }
+        known, holders, self._holders = _state.parameter_names(self._roots), self._holders, []
+        for path, holder, saved in holders:
+            try:
+                is_optimizer = isinstance(holder, torch.optim.Optimizer)
+                self._holders.append(
+                    (path, holder, _numbered(holder, saved, known) if is_optimizer else saved)
+                )
+            except Exception as error:
+                self._refuse(path, holder, error)
+        self._values = [(x, key, _own_part(saved, x[key])) for x, key, saved in self._values]
+        targets = {slot.path: slot.tensor for slot in slots}
+        own = [
+            _own_part(source, targets.get(key))
+            for key, source in self._sources.items()
+            if key not in self._unread
+        ]
         needed: list[Stored] = []
-        others = [saved for _, _, saved in (*self._holders, *self._values)]
-        with_stored([others, [x for key, x in sources.items() if key not in unread]], needed.append)
+        with_stored([own, [x for _, _, x in (*self._holders, *self._values)]], needed.append)
         _files.verify(needed)
 
-        known = _state.parameter_names(self._roots)
-        blank = _placing.place(slots, sources.get, self._undo)
+    def prepare(self) -> None:
+        blank = _placing.place(self._used, self._sources.get, self._undo)
         filled = set()
         for path, state in self._states.items():
-            skipped = {key for key in state if joined(path, key) in unread}
+            skipped = {key for key in state if joined(path, key) in self._unread}
             load = self._loads[path] = ModuleLoad(
                 self._roots[path], path, state, skipped, self._undo
             )
@@ -136,23 +168,20 @@ class _Load:
         self._blank = [(names, way_back) for names, way_back in blank if filled.isdisjoint(names)]
         for path, holder, saved in self._holders:
             try:
-                self._give(holder, with_stored(saved, Stored.read), known)
+                self._give(holder, with_stored(saved, Stored.read))
             except Exception as error:
-                self._errors.append(
-                    f"'{path}' does not suit its {type(holder).__name__}: {error!r}"
-                )
+                self._refuse(path, holder, error)
         self._values = [
             (target, key, with_stored(x, Stored.read)) for target, key, x in self._values
         ]
 
-    def _give(self, holder: Any, saved: Any, known: dict[int, str]) -> None:
+    def _give(self, holder: Any, saved: Any) -> None:
         restore: Any
         backup: Any
         if isinstance(holder, torch.Generator):
             restore, backup = holder.set_state, holder.get_state()
         elif isinstance(holder, torch.optim.Optimizer):  # It replaces its state, and changes none.
             restore, backup = holder.load_state_dict, holder.state_dict()
-            saved = _numbered(holder, saved, known)
         else:
             restore, backup = holder.load_state_dict, copy.deepcopy(holder.state_dict())
         self._undo.callback(restore, backup)
@@ -168,6 +197,10 @@ class _Load:
             problems.append(_listed(self._errors))
         if problems:
             raise LoadError("it does not fit: " + "; ".join(problems))
+
+    @property
+    def resumes(self) -> bool:
+        return any(isinstance(holder, torch.optim.Optimizer) for _, holder, _ in self._holders)
 
     def commit(self) -> None:
         for _, way_back in self._blank:
@@ -191,7 +224,7 @@ class _Load:
             restore_choices(self._roots[path], path, self._states[path].choices)
         if left := [names[0] for names, _ in self._blank]:
             warnings.warn(
-                f"these are not in the file, and stay on meta: {_listed(left)}", stacklevel=3
+                f"these are not in the file, and stay on meta: {_listed(left)}", stacklevel=4
             )
 
 
@@ -232,7 +265,33 @@ def load(
     `state` is what `save` takes; a dict's plain values are replaced. `path` is a safetensors file,
     a Hugging Face folder, or a file from `torch.save`. `device_map` sends the parts at dotted paths
     to devices. Without `strict`, keys that are missing or unexpected are returned, not refused.
+    If any of the state is sharded, every rank must call this.
     """
+    return load_on(_state.group_of(state), state, path, device_map, strict)[0]
+
+
+def _rest(tree: Any, state: Any) -> dict[str, Any]:
+    """The entries that the state does not have. Their tensors stay in the file until touched."""
+    if not isinstance(tree, Mapping) or not isinstance(state, Mapping):
+        return {}
+    if state and (isinstance(tree, ModuleState) or not any(key in tree for key in state)):
+        return {}  # The whole file was taken for a module's.
+    rest = {key: value for key, value in tree.items() if key not in state}
+    needed: list[Stored] = []
+    with_stored(rest, needed.append)
+    _files.verify(needed)
+    return dict(with_stored(rest, lambda x: x.read() if x.is_array else x.view()))
+
+
+def load_on(
+    group: native.Group | None,
+    state: Any,
+    path: PathLike,
+    device_map: Any,
+    strict: bool,
+    wants_rest: bool = False,
+) -> tuple[LoadResult, dict[str, Any]]:
+    """If one rank refuses the file, all do."""
     _state.check_state(state, "load")
     modules = dict(_state.modules_in(state))
     with (
@@ -243,8 +302,18 @@ def load(
         ExitStack() as undo,
     ):
         loading = _Load(dict(zip(modules, roots, strict=True)), undo)
-        loading.pair(state, _files.read_tree(path))
-        loading.prepare(device_map)
-        loading.check(strict)
-        loading.commit()
-    return loading.result
+        shared = None if group is None else native.SharedFile(group, path)
+        with _ranks.together(group, "loading a checkpoint", LoadError):
+            tree = _files.read_tree(path if shared is None else shared.path)
+            loading.pair(state, tree)
+            loading.verify(device_map)
+            rest = _rest(tree, state) if wants_rest else {}
+        with _ranks.together(group, "loading a checkpoint", LoadError):
+            loading.prepare()
+            loading.check(strict)
+            if loading.resumes and (states := _files.metadata_in(tree).get(_random.KEY)):
+                undo.callback(_random.restore, _random.snapshot())
+                _random.resume(states, 0 if group is None else group.rank)
+        with _ranks.together(group, "loading a checkpoint"):
+            loading.commit()
+    return loading.result, rest

@@ -12,12 +12,13 @@ import torch
 from torch import Tensor, nn
 
 from strop import _private
-from strop._files import ModuleState, Stored, with_stored
+from strop._files import ModuleState, Stored, sliced, with_stored
 from strop._paths import joined
+from strop._spread import slice_of
 
 
 def _tensor_of(value: Any) -> Any:
-    return value.file.view(value.name) if isinstance(value, Stored) else value
+    return value.view() if isinstance(value, Stored) else value
 
 
 def _are_equal(a: Stored | Tensor, b: Stored | Tensor) -> bool:
@@ -86,17 +87,20 @@ class ModuleLoad:
             source = state.pop(key)
             if is_optional:
                 continue  # Older versions of a model often saved what is now computed.
+            part = slice_of(target)
+            shape = target.shape if part is None else part.whole
             if not isinstance(source, Stored | Tensor):
                 self.errors.append(
                     f"'{joined(self._path, key)}' is a {type(source).__name__}, expected a tensor"
                 )
-            elif tuple(source.shape) != tuple(target.shape):
+            elif tuple(source.shape) != tuple(shape):
                 self.errors.append(
                     f"'{joined(self._path, key)}' has the shape {list(source.shape)}, expected "
-                    f"{list(target.shape)}"
+                    f"{list(shape)}"
                 )
             else:
-                self._add_copy(key, source, target)
+                is_sliced = part is not None and target.shape != shape
+                self._add_copy(key, sliced(source, part) if part and is_sliced else source, target)
 
     def _add_copy(self, key: str, source: Stored | Tensor, target: Tensor) -> None:
         first = self._first_keys.setdefault(id(target), key)

@@ -12,6 +12,7 @@ from strop import _private
 from strop._files import LoadError, Stored
 from strop._native import native
 from strop._paths import joined
+from strop._spread import slice_of
 
 Device = str | int | torch.device
 
@@ -57,6 +58,8 @@ def choose_devices(
     first: dict[int, Slot] = {}
     for slot, cover in zip(slots, covers, strict=False):
         slot.device = devices[cover] if cover >= 0 else slot.tensor.device
+        if slot.device != slot.tensor.device and slice_of(slot.tensor) is not None:
+            raise LoadError(f"device_map: '{slot.path}' is sharded, and cannot move")
         twin = first.setdefault(id(slot.tensor), slot)
         if twin.device != slot.device:
             raise LoadError(

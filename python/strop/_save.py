@@ -2,29 +2,39 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from strop import _private, _state, _values
+from strop import _optimizers, _private, _ranks, _state, _values, _whole
 from strop._choice import describe_choices
 from strop._native import native
+from strop._nested import tensors_in
 from strop._paths import joined
 from strop._progress import progress
+from strop._spread import Slice, slice_of
 from strop._wrappers import plain_trees
 
 PathLike = str | os.PathLike[str]
+Filters = Mapping[str, Callable[[str, Any], bool]]
 STATE_KEY = "strop.state"
 
 
 class Collector:
     """Turns a state into named tensors, and the JSON that says how they and the rest are nested."""
 
-    def __init__(self, roots: Mapping[str, nn.Module]) -> None:
+    def __init__(self, roots: Mapping[str, nn.Module], filters: Filters | None = None) -> None:
         self.tensors: dict[str, Tensor] = {}
-        self._roots = roots
+        self._roots, self._filters = roots, filters or {}
+        self._slices: dict[str, Slice] = {}
+        self._sliced_state: dict[int, Slice] = {}
+
+    def _filtered(self, state: Any, path: str) -> Any:
+        if path not in self._filters or not isinstance(state, Mapping):
+            return state
+        return {key: value for key, value in state.items() if self._filters[path](key, value)}
 
     def add(self, value: Any, path: str = "") -> Any:
         if isinstance(value, nn.Module):
@@ -41,7 +51,7 @@ class Collector:
                 for key, member in members.items()
             ]
             return {"dict": pairs}
-        return _values.encode(value, path, self.keep)
+        return _values.encode(self._filtered(value, path), path, self.keep)
 
     def keep(self, name: str, tensor: Tensor) -> str:
         if nn.parameter.is_lazy(tensor):
@@ -49,12 +59,16 @@ class Collector:
         if name in self.tensors:
             raise ValueError(f"two tensors of the state would have the name '{name}'")
         self.tensors[name] = tensor
+        part = self._sliced_state.get(id(tensor)) or slice_of(tensor)
+        if part is not None and tensor.shape == part.shape:
+            self._slices[name] = part
         return name
 
     def _module(self, module: nn.Module, path: str) -> Any:
         choices = describe_choices(module)
-        state = module.state_dict()
-        values = {}
+        with _whole.listing_slices(module):
+            whole = module.state_dict()
+        state, values = self._filtered(whole, path), {}
         for key, value in state.items():
             if isinstance(value, Tensor):
                 self.keep(joined(path, key), value)
@@ -62,7 +76,7 @@ class Collector:
                 values[key] = _values.encode(value, joined(path, key), self.keep)
         versions = {
             key: _values.encode(facts, joined(path, key), self.keep)
-            for key, facts in _private.state_versions(state).items()
+            for key, facts in _private.state_versions(whole).items()
             if facts != {"version": 1}
         }
         return {
@@ -78,6 +92,10 @@ class Collector:
     def _by_name(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
         """A parameter of no module in the state keeps its number."""
         known = _state.parameter_names(self._roots)
+        _optimizers.check(optimizer)
+        for parameter, kept in optimizer.state.items():
+            if (part := slice_of(parameter)) is not None:
+                self._sliced_state |= {id(x): part for x in tensors_in(kept)}
         state = optimizer.state_dict()
         names = {
             number: known.get(id(parameter), number)
@@ -92,12 +110,24 @@ class Collector:
             ],
         }
 
-    def write(self, path: PathLike, tree: Any, metadata: Mapping[str, str]) -> None:
+    def write(
+        self,
+        path: PathLike,
+        tree: Any,
+        metadata: Mapping[str, str],
+        group: native.Group | None = None,
+    ) -> None:
         metadata = {**metadata, STATE_KEY: json.dumps(tree, separators=(",", ":"))}
         total = sum(x.numel() * x.element_size() for x in self.tensors.values())
+        tensors = list(self.tensors.items())
+        slices = {name: (part.whole, part.begin) for name, part in self._slices.items()}
         try:
-            with progress("Saving", total) as report:
-                native.save_tensors(path, list(self.tensors.items()), metadata, report)
+            with progress("Saving", total if group is None or group.rank == 0 else 0) as report:
+                if slices or (group is not None and group.size > 1):
+                    group = group or next(iter(self._slices.values())).spread.group
+                    group.save(path, tensors, slices, metadata, report)
+                else:
+                    native.save_tensors(path, tensors, metadata, report)
         except native.Failure as error:
             raise ValueError(str(error)) from None
 
@@ -107,10 +137,22 @@ def save(state: Any, path: PathLike) -> None:
 
     `state` is a module; a dict of modules, optimizers, schedulers and plain values; or an object
     whose attributes are modules. The old file stays whole until the new one is safely on the disk.
+    If any of it is sharded, every rank must call this, and they write the file together.
     """
+    save_on(_state.group_of(state), state, path, {}, {})
+
+
+def save_on(
+    group: native.Group | None,
+    state: Any,
+    path: PathLike,
+    metadata: Mapping[str, str],
+    filters: Filters,
+) -> None:
     _state.check_state(state, "save")
     modules = dict(_state.modules_in(state))
     with _state.collector_paused(), plain_trees(modules.values()) as roots:
-        collector = Collector(dict(zip(modules, roots, strict=True)))
-        tree = collector.add(state)
-        collector.write(os.fspath(path), tree, {})
+        collector = Collector(dict(zip(modules, roots, strict=True)), filters)
+        with _ranks.together(group, "saving a checkpoint"):
+            tree = collector.add(state)
+        collector.write(os.fspath(path), tree, metadata, group)

@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from strop._native import native
 from strop._paths import joined
+from strop._spread import slice_of, spreads
 
 
 @contextlib.contextmanager
@@ -61,6 +63,20 @@ def modules_in(state: Any, path: str = "") -> Iterator[tuple[str, nn.Module]]:
         yield path, state
     for key, member in (members(state) or {}).items():
         yield from modules_in(member, joined(path, str(key)))
+
+
+def group_of(state: Any) -> native.Group | None:
+    """The ranks over which some of the state is sharded."""
+    if not any(spread.shards for spread in spreads):
+        return None
+    found: Any = [state]
+    if isinstance(state, nn.Module):
+        found = state.parameters()
+    elif isinstance(state, torch.optim.Optimizer):
+        found = (p for group in state.param_groups for p in group["params"])
+    elif (parts := state if isinstance(state, Mapping) else members(state)) is not None:
+        return next(filter(None, map(group_of, parts.values())), None)
+    return next((part.spread.group for part in map(slice_of, found) if part), None)
 
 
 def parameter_names(roots: Mapping[str, nn.Module]) -> dict[int, str]:

@@ -4,6 +4,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "python/bindings.h"
+#include "python/transferring.h"
 #include "store/names.h"
 #include "torch/checkpoint.h"
 
@@ -12,27 +13,6 @@ namespace {
 
 namespace py = pybind11;
 using Strings = std::vector<std::string>;
-
-/// Runs `body(progress)` without the GIL. Ctrl-C stops it, unless it `must_finish`.
-template <class Body>
-void transferring(const py::object& report, bool must_finish, const Body& body) {
-  std::exception_ptr postponed;
-  const auto progress = [&](int64_t bytes) {
-    const py::gil_scoped_acquire acquire;
-    try {
-      if (PyErr_CheckSignals() != 0) throw py::error_already_set();
-      report(bytes);
-    } catch (const py::error_already_set&) {
-      if (!must_finish) throw;
-      postponed = std::current_exception();
-    }
-  };
-  {
-    const py::gil_scoped_release release;
-    body(progress);
-  }
-  if (postponed) std::rethrow_exception(postponed);
-}
 
 /// For each name: the entry that holds it, its dtype, its sizes and its bytes.
 py::list entries(const Checkpoint& file) {
@@ -74,15 +54,20 @@ void bind_store(py::module_& module) {
            [](const Checkpoint& self) { return self.reader().header().checksums.has_value(); })
       .def("view", &Checkpoint::view)
       .def("verify",
-           [](const Checkpoint& self, const Strings& names, const py::object& report) {
+           [](const Checkpoint& self,
+              const std::vector<std::tuple<std::string, int64_t, int64_t>>& given,
+              const py::object& report) {
+             std::vector<Checkpoint::Part> parts;
+             parts.reserve(given.size());
+             for (const auto& [name, begin, count] : given) parts.push_back({name, begin, count});
              transferring(report, false,
-                          [&](const auto& progress) { self.verify(names, progress); });
+                          [&](const auto& progress) { self.verify({}, progress, parts); });
            })
-      .def("read_into",
-           [](const Checkpoint& self, const NamedTensors& targets, const py::object& report) {
-             transferring(report, true,
-                          [&](const auto& progress) { self.read_into(targets, progress); });
-           });
+      .def("read_into", [](const Checkpoint& self, const NamedTensors& targets, const Dims& begins,
+                           const py::object& report) {
+        transferring(report, true,
+                     [&](const auto& progress) { self.read_into(targets, progress, begins); });
+      });
   module.def("cover_paths", [](const Strings& keys, const Strings& paths) {
     return store::cover_paths(keys, paths);
   });

@@ -11,5 +11,6 @@ void bind_features(pybind11::module_& module);
 void bind_tune(pybind11::module_& module);
 void bind_store(pybind11::module_& module);
 void bind_package(pybind11::module_& module);
+void bind_distributed(pybind11::module_& module);
 
 }  // namespace strop

@@ -8,4 +8,5 @@ PYBIND11_MODULE(_C, module) {
   strop::bind_tune(module);
   strop::bind_store(module);
   strop::bind_package(module);
+  strop::bind_distributed(module);
 }

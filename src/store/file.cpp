@@ -33,6 +33,11 @@ File File::open(const Path& path) {
   return file;
 }
 
+std::optional<File> File::join(const Path& temporary) {
+  File file(::open(temporary.c_str(), O_WRONLY | O_CLOEXEC | O_NOFOLLOW), temporary);
+  return file.descriptor_ >= 0 ? std::optional(std::move(file)) : std::nullopt;
+}
+
 File::File(File&& other) noexcept
     : descriptor_(std::exchange(other.descriptor_, -1)), path_(std::move(other.path_)) {}
 
@@ -75,7 +80,13 @@ std::shared_ptr<std::byte> File::map() const {
   return {static_cast<std::byte*>(data), [bytes](std::byte* mapped) { munmap(mapped, bytes); }};
 }
 
-AtomicFile::AtomicFile(const Path& path) : File(-1, path) {
+void File::start_sync(int64_t offset, int64_t bytes) const {
+  sync_file_range(descriptor_, offset, bytes, SYNC_FILE_RANGE_WRITE);
+}
+
+void File::sync() const { check(fsync(descriptor_) == 0, path_); }
+
+AtomicFile::AtomicFile(const Path& path, bool is_shared) : File(-1, path) {
   std::error_code error;
   target_ = std::filesystem::weakly_canonical(std::filesystem::absolute(path, error), error);
   if (error) throw SystemError(error.value(), path);
@@ -86,10 +97,17 @@ AtomicFile::AtomicFile(const Path& path) : File(-1, path) {
   require(!replaces || S_ISREG(old.st_mode), path.string(), " is not a regular file");
 
   std::random_device random;
-  temporary_ = target_.parent_path() / str(".strop-", std::hex, random(), random(), ".partial");
+  const std::string stem =
+      str(".strop-", std::hex, std::filesystem::hash_value(target_.filename()), "-");
+  temporary_ = target_.parent_path() / str(stem, std::hex, random(), random(), ".partial");
+  if (is_shared) {
+    for (const auto& entry : std::filesystem::directory_iterator(target_.parent_path(), error)) {
+      if (entry.path().filename().string().starts_with(stem)) unlink(entry.path().c_str());
+    }
+  }
   // A file with no name vanishes with its process. It is linked through /proc, and not every file
   // system has the like.
-  if (access("/proc/self/fd", X_OK) == 0)
+  if (!is_shared && access("/proc/self/fd", X_OK) == 0)
     descriptor_ = ::open(target_.parent_path().c_str(), O_TMPFILE | O_RDWR | O_CLOEXEC, 0666);
   if (descriptor_ < 0) {
     descriptor_ = ::open(temporary_.c_str(), O_CREAT | O_EXCL | O_RDWR | O_CLOEXEC, 0666);
@@ -108,12 +126,8 @@ void AtomicFile::reserve(int64_t bytes) const {
     check(errno != ENOSPC && errno != EDQUOT && errno != EFBIG, path_);
 }
 
-void AtomicFile::start_sync(int64_t offset, int64_t bytes) const {
-  sync_file_range(descriptor_, offset, bytes, SYNC_FILE_RANGE_WRITE);
-}
-
 void AtomicFile::commit() {
-  check(fsync(descriptor_) == 0, path_);
+  sync();
   check(is_named_ || linkat(AT_FDCWD, str("/proc/self/fd/", descriptor_).c_str(), AT_FDCWD,
                             temporary_.c_str(), AT_SYMLINK_FOLLOW) == 0,
         path_);

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <span>
 
 #include "base/error.h"
@@ -25,6 +26,8 @@ class File {
  public:
   /// A regular file, for reading.
   static File open(const Path& path);
+  /// Another process's `AtomicFile`, for writing. Empty if this one cannot reach it.
+  static std::optional<File> join(const Path& temporary);
 
   File(File&& other) noexcept;
   File& operator=(File&&) = delete;
@@ -36,6 +39,9 @@ class File {
   void write(int64_t offset, std::span<const std::byte> from) const;
   /// All of it, privately: a write to the memory does not reach the file.
   std::shared_ptr<std::byte> map() const;
+  /// Starts sending a range to the disk, so that `sync` has less to wait for.
+  void start_sync(int64_t offset, int64_t bytes) const;
+  void sync() const;
 
  protected:
   File(int descriptor, Path path) : descriptor_(descriptor), path_(std::move(path)) {}
@@ -48,14 +54,15 @@ class File {
 /// link at `path` is followed, and the old file's permissions are kept.
 class AtomicFile : public File {
  public:
-  explicit AtomicFile(const Path& path);
+  /// One that `is_shared` has a name, by which others can `join` it. So a kill can leave it behind,
+  /// until the next one for this path removes it.
+  explicit AtomicFile(const Path& path, bool is_shared = false);
   AtomicFile(AtomicFile&&) = delete;
   ~AtomicFile();
 
+  const Path& temporary() const { return temporary_; }
   /// Fails now if the disk has no room for this many bytes.
   void reserve(int64_t bytes) const;
-  /// Starts sending a range to the disk, so that `commit` has less to wait for.
-  void start_sync(int64_t offset, int64_t bytes) const;
   /// Once it returns, the new file survives a loss of power.
   void commit();
 

@@ -232,6 +232,22 @@ uint32_t checksum(std::span<const std::byte> bytes) {
   return libdeflate_crc32(0, bytes.data(), bytes.size());
 }
 
+// Each byte that follows multiplies by x^8, modulo CRC-32's polynomial. The highest bit is x^0.
+uint32_t checksum_share(uint32_t sum, int64_t bytes_after) {
+  const auto times = [](uint32_t a, uint32_t b) {
+    uint32_t result = 0;
+    for (; a != 0; a <<= 1U) {
+      if ((a >> 31U) != 0) result ^= b;
+      b = (b >> 1U) ^ ((b & 1U) != 0 ? 0xedb88320U : 0);
+    }
+    return result;
+  };
+  for (uint32_t power = 1U << 23U; bytes_after > 0; bytes_after /= 2, power = times(power, power)) {
+    if (bytes_after % 2 != 0) sum = times(sum, power);
+  }
+  return sum;
+}
+
 Header Header::parse(std::string_view text, int64_t data_bytes) {
   Header header;
   Events events(header);

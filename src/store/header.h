@@ -60,5 +60,8 @@ struct Header {
 };
 
 uint32_t checksum(std::span<const std::byte> bytes);
+/// What a stretch with this checksum adds to its block's, when `bytes_after` follow it. The
+/// block's checksum is the exclusive or of its stretches' shares.
+uint32_t checksum_share(uint32_t sum, int64_t bytes_after);
 
 }  // namespace strop::store

@@ -30,7 +30,9 @@ void for_blocks(std::span<const Reader::Transfer> transfers, ThreadPool& pool,
     progress(std::exchange(bytes, 0));
   };
   for (const Reader::Transfer& transfer : transfers) {
-    for (int64_t offset = 0; offset < transfer.entry->bytes; offset += kBlockBytes) {
+    const int64_t end = std::min(transfer.end, transfer.entry->bytes);
+    const int64_t first = transfer.begin < end ? transfer.begin / kBlockBytes * kBlockBytes : end;
+    for (int64_t offset = first; offset < end; offset += kBlockBytes) {
       blocks.emplace_back(&transfer, offset);
       bytes += std::min(kBlockBytes, transfer.entry->bytes - offset);
       if (bytes >= kBytesBetweenReports) flush();
@@ -99,8 +101,10 @@ void Reader::verify(std::span<const Transfer> entries, ThreadPool& pool, Progres
 void Reader::read(std::span<const Transfer> transfers, ThreadPool& pool, Progress progress) const {
   for_blocks(transfers, pool, 0, progress,
              [&](const Transfer& transfer, int64_t offset, int64_t bytes, std::byte*) {
-               read_part(*transfer.entry, offset,
-                         {transfer.to + offset, transfer.to + offset + bytes});
+               const int64_t begin = std::max(offset, transfer.begin);
+               const int64_t end = std::min(offset + bytes, transfer.end);
+               std::byte* to = transfer.to + (begin - transfer.begin);
+               read_part(*transfer.entry, begin, {to, to + (end - begin)});
              });
 }
 

@@ -27,12 +27,14 @@ class Reader {
   struct Transfer {
     const Entry* entry;
     std::byte* to = nullptr;
+    int64_t begin = 0;  ///< With `end`, the bytes of the entry that are wanted.
+    int64_t end = INT64_MAX;
   };
   /// Throws unless these entries match their checksums, if the file has any. With `mapped`, the
   /// result of `map`, it reads them from there.
   void verify(std::span<const Transfer> entries, ThreadPool& pool, Progress progress,
               const std::byte* mapped = nullptr) const;
-  /// Copies whole entries, without checking them.
+  /// Copies entries, without checking them.
   void read(std::span<const Transfer> transfers, ThreadPool& pool, Progress progress) const;
   void read_part(const Entry& entry, int64_t offset, std::span<std::byte> to) const;
   std::vector<Transfer> everything() const;

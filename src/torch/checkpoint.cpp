@@ -5,7 +5,6 @@
 #include <c10/core/InferenceMode.h>
 
 #include <cstring>
-#include <deque>
 #include <unordered_set>
 
 #include "store/writer.h"
@@ -33,40 +32,7 @@ bool lies_as_stored(const at::Tensor& tensor) {
   return is_plain_cpu_tensor(tensor) && tensor.is_contiguous();
 }
 
-/// The bytes of a tensor, from the first to the last.
-class Stream {
- public:
-  explicit Stream(const at::Tensor& tensor) {
-    if (lies_as_stored(tensor)) {
-      current_ = tensor;
-    } else {
-      cut(tensor.detach(), pieces_);
-    }
-  }
-
-  void read(std::span<std::byte> to) {
-    while (!to.empty()) {
-      if (!current_.defined() || used_ == current_.nbytes()) {
-        const at::Tensor& piece = pieces_.front();
-        current_ = at::empty(piece.sizes(), at::dtype(piece.scalar_type())).copy_(piece);
-        pieces_.pop_front();
-        used_ = 0;
-      }
-      const size_t count = std::min(to.size(), current_.nbytes() - used_);
-      std::memcpy(to.data(), static_cast<const std::byte*>(current_.const_data_ptr()) + used_,
-                  count);
-      used_ += count;
-      to = to.subspan(count);
-    }
-  }
-
- private:
-  std::deque<at::Tensor> pieces_;
-  at::Tensor current_;
-  size_t used_ = 0;
-};
-
-store::Entry entry_for(const std::string& name, const at::Tensor& tensor) {
+store::Entry entry_for(const std::string& name, const at::Tensor& tensor, const Slice* slice) {
   try {
     require(!tensor.is_meta(), "it is on the meta device, and has no values");
     require(tensor.layout() == c10::kStrided && !tensor.is_nested() && !tensor.is_quantized(),
@@ -75,7 +41,7 @@ store::Entry entry_for(const std::string& name, const at::Tensor& tensor) {
             "it is of a tensor subclass that holds its own data");
     store::Entry entry{
         name, &store::ElementType::with_name(c10::getDtypeNames(tensor.scalar_type()).first),
-        tensor.sizes().vec()};
+        slice != nullptr ? slice->sizes : tensor.sizes().vec()};
     if (entry.type->bits == 4) {  // Torch counts pairs.
       require(!entry.sizes.empty(), "a pair of 4-bit numbers needs a dimension");
       entry.sizes.back() *= 2;
@@ -91,17 +57,53 @@ auto identity_of(const at::Tensor& t) {
                     t.is_conj(), t.is_neg(), t.sizes().vec(), t.strides().vec());
 }
 
+store::Reader::Transfer transfer_of(const store::Entry& entry, int64_t begin, int64_t count) {
+  const int64_t size = ceil_div(entry.type->bits, 8);
+  require(begin >= 0 && count >= 0 && begin <= entry.bytes / size - count, "'", entry.name,
+          "' does not fit its tensor");
+  return {&entry, nullptr, begin * size, (begin + count) * size};
+}
+
 }  // namespace
 
-void save_tensors(const store::Path& path, const NamedTensors& tensors,
-                  const std::map<std::string, std::string>& metadata, store::Progress progress) {
-  store::Header header{.metadata = metadata};
+TensorStream::TensorStream(const at::Tensor& tensor) {
+  if (lies_as_stored(tensor)) {
+    current_ = tensor;
+  } else {
+    cut(tensor.detach(), pieces_);
+  }
+}
+
+void TensorStream::read(std::span<std::byte> to) {
+  while (!to.empty()) {
+    if (!current_.defined() || used_ == current_.nbytes()) {
+      const at::Tensor& piece = pieces_.front();
+      current_ = at::empty(piece.sizes(), at::dtype(piece.scalar_type())).copy_(piece);
+      pieces_.pop_front();
+      used_ = 0;
+    }
+    const size_t count = std::min(to.size(), current_.nbytes() - used_);
+    std::memcpy(to.data(), static_cast<const std::byte*>(current_.const_data_ptr()) + used_, count);
+    used_ += count;
+    to = to.subspan(count);
+  }
+}
+
+std::pair<store::Header, std::vector<const at::Tensor*>> header_for(const NamedTensors& tensors,
+                                                                    const Slices& slices) {
+  store::Header header;
   std::vector<const at::Tensor*> stored;
   std::map<decltype(identity_of({})), const std::string*> owners;
+  std::map<const c10::TensorImpl*, const std::string*> slice_owners;
   for (const auto& [name, tensor] : tensors) {
-    store::Entry entry = entry_for(name, tensor);
-    const std::string* owner =
-        tensor.numel() == 0 ? &name : owners.try_emplace(identity_of(tensor), &name).first->second;
+    const auto slice = slices.find(name);
+    store::Entry entry = entry_for(name, tensor, slice != slices.end() ? &slice->second : nullptr);
+    const std::string* owner = &name;
+    if (slice != slices.end()) {
+      owner = slice_owners.try_emplace(tensor.unsafeGetTensorImpl(), &name).first->second;
+    } else if (tensor.numel() > 0) {
+      owner = owners.try_emplace(identity_of(tensor), &name).first->second;
+    }
     if (owner != &name) {
       require(header.ties.emplace(name, *owner).second, "the name '", name, "' is used twice");
       continue;
@@ -109,7 +111,16 @@ void save_tensors(const store::Path& path, const NamedTensors& tensors,
     header.entries.push_back(std::move(entry));
     stored.push_back(&tensor);
   }
-  std::optional<Stream> stream;
+  return {std::move(header), std::move(stored)};
+}
+
+void save_tensors(const store::Path& path, const NamedTensors& tensors,
+                  const std::map<std::string, std::string>& metadata, store::Progress progress) {
+  store::Header header;
+  std::vector<const at::Tensor*> stored;
+  std::tie(header, stored) = header_for(tensors, {});
+  header.metadata = metadata;
+  std::optional<TensorStream> stream;
   const auto source = [&](size_t entry, int64_t offset, std::span<std::byte> to) {
     (offset == 0 || !stream ? stream.emplace(*stored[entry]) : *stream).read(to);
   };
@@ -138,23 +149,31 @@ Dims Checkpoint::sizes_of(const store::Entry& entry) {
   return sizes;
 }
 
-void Checkpoint::verify(const std::vector<std::string>& names, store::Progress progress) const {
+void Checkpoint::verify(const std::vector<std::string>& names, store::Progress progress,
+                        const std::vector<Part>& parts) const {
   std::unordered_set<const store::Entry*> seen;
   std::vector<store::Reader::Transfer> entries;
   for (const std::string& name : names) {
     if (seen.insert(&entry(name)).second) entries.push_back({&entry(name)});
   }
+  for (const Part& part : parts)
+    entries.push_back(transfer_of(entry(part.name), part.begin, part.count));
   reader_.verify(entries, torch_pool(), progress);
 }
 
-void Checkpoint::read_into(const NamedTensors& targets, store::Progress progress) const {
+void Checkpoint::read_into(const NamedTensors& targets, store::Progress progress,
+                           const Dims& begins) const {
   std::vector<store::Reader::Transfer> direct;
-  for (const auto& [name, target] : targets) {
+  for (size_t i = 0; i < targets.size(); ++i) {
+    const auto& [name, target] = targets[i];
     const store::Entry& source = entry(name);
-    require(target.sizes() == sizes_of(source), "'", name, "' does not fit its tensor");
+    require(!begins.empty() || target.sizes() == sizes_of(source), "'", name,
+            "' does not fit its tensor");
+    auto transfer = transfer_of(source, begins.empty() ? 0 : begins.at(i), target.numel());
     const c10::InferenceMode mode(target.is_inference());
     if (lies_as_stored(target) && target.scalar_type() == dtype_of(source)) {
-      direct.push_back({&source, static_cast<std::byte*>(target.mutable_data_ptr())});
+      transfer.to = static_cast<std::byte*>(target.mutable_data_ptr());
+      direct.push_back(transfer);
       note_write(target);
       continue;
     }
@@ -163,7 +182,7 @@ void Checkpoint::read_into(const NamedTensors& targets, store::Progress progress
     int64_t offset = 0;
     for (const at::Tensor& piece : pieces) {
       const at::Tensor stored = at::empty(piece.sizes(), at::dtype(dtype_of(source)));
-      reader_.read_part(source, offset,
+      reader_.read_part(source, transfer.begin + offset,
                         {static_cast<std::byte*>(stored.mutable_data_ptr()), stored.nbytes()});
       piece.copy_(stored);
       offset += static_cast<int64_t>(stored.nbytes());

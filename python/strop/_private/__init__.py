@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_flatten
 
 from strop._private.aot import *
 from strop._private.calls import *
+from strop._private.distributed import *
 from strop._private.dynamo import *
 from strop._private.exporting import *
 from strop._private.guards import *

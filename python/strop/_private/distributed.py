@@ -1,0 +1,92 @@
+"""Process groups, and the methods of a module that sharding stands in for."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch._dynamo.eval_frame import skip_code
+from torch.nn.utils import clip_grad
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Methods of a module that an attribute of the instance can stand in for. Hooks would not do: they
+# turn off torch's fast paths, run inside compiled code, and follow the module into its copies.
+CALL = "_call_impl"
+SAVE = "_save_to_state_dict"
+LOAD = "_load_from_state_dict"
+
+
+def outside_dynamo(function: Function) -> Function:
+    """A capture ends at a call of it, and never starts in it. What it calls may be captured."""
+    skip_code(function.__code__)
+    vars(function)["_torchdynamo_disable"] = True
+    return function
+
+
+def call_by_class(self: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Runs the module's hooks and `forward`, past whatever stands in for `CALL`."""
+    return type(self)._call_impl(self, *args, **kwargs)
+
+
+skip_code(call_by_class.__code__)
+_trampolines: "weakref.WeakValueDictionary[object, FunctionType]" = weakref.WeakValueDictionary()
+
+
+def trampoline(architecture: object) -> Callable[..., Any]:
+    """A copy of `call_by_class` in which a capture may start, as none does in torch's own code."""
+    name = f"unit_{abs(hash(architecture)):x}"
+    made = FunctionType(
+        call_by_class.__code__.replace(co_name=name),
+        {"__name__": __name__, "__builtins__": __builtins__},
+    )
+    return _trampolines.setdefault(architecture, made)
+
+
+def has_own_saving(module: nn.Module) -> bool:
+    """Whether its `state_dict` may do more than list tensors."""
+    kind = type(module)
+    return bool(
+        kind._save_to_state_dict is not nn.Module._save_to_state_dict
+        or getattr(module.state_dict, "__func__", None) is not nn.Module.state_dict
+        or module._state_dict_hooks
+        or module._state_dict_pre_hooks
+    )
+
+
+def own_initialiser(module: nn.Module) -> Callable[[], object] | None:
+    return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
+
+
+def initialiser_of_parts(module: nn.Module) -> Callable[[nn.Module], object] | None:
+    """As Hugging Face's and timm's models have."""
+    return getattr(module, "_init_weights", None)
+
+
+def is_running_norm(module: nn.Module) -> bool:
+    return isinstance(module, nn.modules.batchnorm._NormBase)
+
+
+def timeout_of(group: Any) -> float:
+    return float(group._get_backend(torch.device("cpu")).options._timeout.total_seconds())
+
+
+def takes_cpu_tensors(group: Any) -> bool:
+    return any(device.type == "cpu" for device in group._device_types)
+
+
+def intercept_total_norm(norm: Callable[[list[Tensor], float], Tensor | None]) -> None:
+    """Lets `norm` answer first for `get_total_norm`, and so for `clip_grad_norm_`."""
+    original: Any = clip_grad._get_total_norm
+
+    @functools.wraps(original)
+    def total_norm(tensors: Any, norm_type: float = 2.0, *args: Any, **kwargs: Any) -> Any:
+        tensors = [tensors] if isinstance(tensors, Tensor) else list(tensors)
+        found = norm(tensors, float(norm_type))
+        # The norm of a norm is itself, and torch adds its options and its check.
+        return original(tensors if found is None else [found], norm_type, *args, **kwargs)
+
+    clip_grad._get_total_norm = nn.utils.get_total_norm = total_norm

@@ -1,0 +1,209 @@
+"""A model on several ranks: what stands around its calls, and which tensors are slices."""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from strop import _private
+from strop._compile import CompiledCall
+from strop._initialise import is_blank
+from strop._native import native
+from strop._nested import mapped, tensors_in
+from strop._private import set_eval_frame
+from strop._private import CALL, outside_dynamo
+
+
+@dataclass(eq=False)
+class Spread:
+    """It lives as long as the model, which it holds weakly."""
+
+    root: "weakref.ref[nn.Module]"
+    group: native.Group
+    parameters: list[nn.Parameter]
+    engine: native.Spread | None = None  # One rank has nothing to exchange.
+    autocast: Callable[[], contextlib.AbstractContextManager[Any]] | None = None
+    compute_dtype: torch.dtype | None = None
+    result_dtype: torch.dtype = torch.float32
+    blank: dict[str, Tensor] = field(default_factory=dict)  # Left without values by `meta`.
+    pinned: int = 0  # How many `gathered` contexts are open.
+    wholly_pinned: bool = False
+    lists_slices: set[int] = field(default_factory=set)  # Modules, while a checkpoint is made.
+    again: Callable[[nn.Module], object] | None = None  # Shards the model anew.
+    depth: int = 0
+
+    def __post_init__(self) -> None:
+        self.numbers = {id(parameter): i for i, parameter in enumerate(self.parameters)}
+        spreads.add(self)
+
+    @property
+    def shards(self) -> native.Shards | None:
+        return self.engine if isinstance(self.engine, native.Shards) else None
+
+    def numbers_in(self, module: nn.Module, recurse: bool = True) -> list[int]:
+        found = (self.numbers.get(id(p)) for p in module.parameters(recurse))
+        return [number for number in found if number is not None]
+
+    def check(self) -> None:
+        if self.blank and not self.pinned:
+            flags = torch.tensor([x.numel() > 0 and is_blank(x) for x in self.blank.values()])
+            flags = self.group.gather_tensors("the first call", flags).any(0)
+            self.blank = {k: x for (k, x), f in zip(self.blank.items(), flags, strict=True) if f}
+            if self.blank:
+                raise RuntimeError(
+                    f"these were built on meta, and have been neither initialised nor loaded: "
+                    f"{', '.join(self.blank)}; give their modules reset_parameters, or pass init="
+                )
+        root = self.root()
+        if root is None or self.engine is None or self.pinned or not torch.is_grad_enabled():
+            return
+        for name, parameter in root.named_parameters():
+            if parameter.requires_grad and id(parameter) not in self.numbers:
+                raise RuntimeError(
+                    f"'{name}' was added or replaced after the model was set up, so the ranks "
+                    "would each train their own; change the model first, or inside strop.gathered"
+                )
+
+
+spreads: "weakref.WeakSet[Spread]" = weakref.WeakSet()
+
+
+class Slice(NamedTuple):
+    """Where a sharded parameter's elements on this rank lie among all of them."""
+
+    whole: tuple[int, ...]
+    begin: int
+    shape: tuple[int, ...]
+    spread: Spread
+
+    def of(self, tensor: Tensor) -> Tensor:
+        return tensor.reshape(-1)[self.begin : self.begin + self.shape[-1]].view(self.shape)
+
+
+def slice_of(parameter: object) -> Slice | None:
+    for spread in spreads:
+        if spread.shards is not None and (number := spread.numbers.get(id(parameter))) is not None:
+            whole, begin, shape = spread.shards.slice(number)
+            return Slice(tuple(whole), begin, tuple(shape), spread)
+    return None
+
+
+def spreads_in(module: nn.Module) -> list[Spread]:
+    """Those that the module is a part of, or has as parts. Their order is the same on all ranks."""
+    held = (x for each in module.modules() for x in vars(each).values() if isinstance(x, StandIn))
+    return list(dict.fromkeys(each.spread for each in held))
+
+
+class StandIn:
+    """An attribute of one module that takes the place of a method of its class."""
+
+    def __init__(self, module: nn.Module, name: str, spread: Spread) -> None:
+        self.module, self.spread = weakref.ref(module), spread
+        self.__func__ = getattr(type(module), name, None)
+        vars(module)[name] = self
+        if name != "__getstate__":
+            _Copying(module, "__getstate__", spread)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        """For modules that copy their attributes themselves."""
+        self.check_whole()
+        return functools.partial(self.__func__, memo[id(self.module())])  # type: ignore[arg-type]
+
+    def check_whole(self) -> None:
+        module: Any = self.module()
+        for name, parameter in module.named_parameters():
+            if (part := slice_of(parameter)) is not None and (
+                not self.spread.pinned or parameter.shape != part.whole
+            ):
+                raise RuntimeError(
+                    f"a copy or a pickle of this {type(module).__name__} would have only a slice "
+                    f"of '{name}'; make it inside `with strop.gathered(model):`"
+                )
+
+
+class _Copying(StandIn):
+    """Copies and pickles are plain modules."""
+
+    def __call__(self) -> Any:
+        self.check_whole()
+        state = self.__func__(self.module())  # type: ignore[misc]
+        return {key: value for key, value in state.items() if not isinstance(value, StandIn)}
+
+
+def remove_stand_ins(root: nn.Module, spread: Spread) -> None:
+    for module in root.modules():
+        for name, value in list(vars(module).items()):
+            if isinstance(value, StandIn) and value.spread is spread:
+                del vars(module)[name]
+    spreads.discard(spread)
+
+
+def _cast(value: Any, wanted: torch.dtype, given: torch.dtype) -> Any:
+    return mapped(value, lambda x: x.to(wanted) if x.dtype == given else x)
+
+
+class UnitCall(StandIn):
+    """Runs a unit's hooks and `forward` with its parameters gathered.
+
+    Whoever compiles the model, before or after, has Dynamo stop here and start again inside.
+    """
+
+    def __init__(self, module: nn.Module, spread: Spread, number: int, is_leaf: bool) -> None:
+        super().__init__(module, CALL, spread)
+        self.number = number
+        self.names: list[tuple[str, str, str]] = []
+        self._run = _private.call_by_class
+        if is_leaf:
+            shapes = [getattr(slice_of(p), "whole", p.shape) for p in module.parameters()]
+            self._run = _private.trampoline((*map(type, module.modules()), *shapes))
+        hook = _private.call_hook(module)
+        if isinstance(hook, CompiledCall):
+            hook.policy.may_capture = True  # What a warm-up captured no longer fits.
+        elif hook is not None:  # `nn.Module.compile` has bound the class's method.
+            self._run = outside_dynamo(lambda _, args, kwargs: hook(*args, **kwargs))
+            _private.set_call_hook(module, None)
+
+    @outside_dynamo
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        handler = set_eval_frame(None)
+        spread, module = self.spread, self.module()
+        is_outermost = spread.depth == 0
+        try:
+            with contextlib.ExitStack() as stack:
+                if is_outermost and (self.number == 0 or spread.blank):
+                    spread.check()
+                if spread.engine is not None and not spread.wholly_pinned:
+                    spread.engine.enter(self.number)
+                    stack.callback(spread.engine.leave, self.number)
+                spread.depth += 1
+                stack.callback(setattr, spread, "depth", spread.depth - 1)
+                lowered = None if spread.pinned else spread.compute_dtype
+                if lowered is not None:
+                    args, kwargs = _cast((args, kwargs), lowered, spread.result_dtype)
+                if spread.autocast is not None and (is_outermost or self.number == 0):
+                    stack.enter_context(spread.autocast())
+                    lowered = torch.bfloat16
+                set_eval_frame(handler)
+                try:
+                    result = self._run(module, args, kwargs)  # type: ignore[arg-type]
+                finally:
+                    set_eval_frame(None)
+                if lowered is not None and self.number == 0:
+                    result = _cast(result, spread.result_dtype, lowered)
+                return self._hand_over(result)
+        finally:
+            set_eval_frame(handler)
+
+    def _hand_over(self, result: Any) -> Any:
+        engine, shards = self.spread.engine, self.spread.shards
+        if shards is not None and not self.spread.wholly_pinned:
+            result = mapped(result, lambda x: x.clone() if shards.is_gathered(x) else x)
+        if engine is not None and not self.spread.wholly_pinned:
+            for tensor in tensors_in(result):
+                engine.watch(tensor)
+        return result

@@ -1,0 +1,155 @@
+"""A sharded model's whole parameters: `strop.gathered`, `state_dict` and `load_state_dict`."""
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+
+from strop import _private
+from strop._compile import check_module
+from strop._native import native
+from strop._private import CALL, LOAD, SAVE
+from strop._spread import Spread, StandIn, UnitCall, remove_stand_ins, slice_of, spreads_in
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+@contextlib.contextmanager
+def _pinned(spread: Spread, numbers: list[int], what: str, keep: native.Keep) -> Iterator[None]:
+    assert spread.shards is not None
+    spread.shards.pin(numbers, what)
+    try:
+        yield
+    finally:
+        spread.shards.unpin(numbers, what, keep)
+
+
+class _Ties:
+    """The whole parameters in the latest state dict, so that tied ones stay one tensor."""
+
+    def __init__(self) -> None:
+        self._state: Any = lambda: None
+        self._keys: dict[int, str] = {}
+
+    def tie(self, state: dict[str, Any], key: str, parameter: Tensor) -> None:
+        if self._state() is not state:
+            self._state = (lambda: None) if type(state) is dict else weakref.ref(state)
+            self._keys = {}
+        state[key] = state.get(self._keys.setdefault(id(parameter), key), state[key])
+
+
+class _Saving(StandIn):
+    ties: _Ties
+
+    def __call__(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        module: Any = self.module()
+        save: Any = self.__func__
+        own = _private.parameters_of(module)
+        if id(module) in self.spread.lists_slices:
+            save(module, state, prefix, keep_vars)
+            state.update({prefix + name: p for name, p in own.items() if p is not None})
+            return
+        numbers = self.spread.numbers_in(module, recurse=False)
+        with _pinned(self.spread, numbers, "state_dict()", native.Keep.nothing):
+            save(module, state, prefix, False)
+        if type(module)._save_to_state_dict is nn.Module._save_to_state_dict:
+            for name, parameter in own.items():
+                if parameter is not None:
+                    self.ties.tie(state, prefix + name, parameter)
+
+
+class _Loading(StandIn):
+    def __call__(self, state: dict[str, Any], prefix: str, facts: Any, *reports: Any) -> None:
+        module: Any = self.module()
+        numbers = self.spread.numbers_in(module, recurse=False)
+        facts = {**facts, "assign_to_params_buffers": False}  # It would drop the sharded ones.
+        with _pinned(self.spread, numbers, "load_state_dict()", native.Keep.own):
+            self.__func__(module, state, prefix, facts, *reports)  # type: ignore[misc]
+
+
+def serve_state_dicts(root: nn.Module, spread: Spread) -> None:
+    ties = _Ties()
+    for module in root.modules():
+        if spread.numbers_in(module, recurse=False):
+            _Saving(module, SAVE, spread).ties = ties
+            _Loading(module, LOAD, spread)
+
+
+@contextlib.contextmanager
+def listing_slices(root: nn.Module) -> Iterator[None]:
+    """Makes `state_dict` give the sharded parameters themselves.
+
+    Saving code of a module's own may compute with them, so all that is below it is gathered.
+    """
+    spreads, below = spreads_in(root), set()
+    for module in root.modules() if spreads else ():
+        if _private.has_own_saving(module):
+            below |= set(module.modules())
+    try:
+        for spread in spreads:
+            if not spread.pinned:
+                spread.lists_slices = {id(each) for each in root.modules() if each not in below}
+        yield
+    finally:
+        for spread in spreads:
+            spread.lists_slices = set()
+
+
+def _is_rebuilt(root: nn.Module, spread: Spread) -> bool:
+    parts = [(slice_of(p), p) for p in root.parameters()]
+    return len(parts) != len(spread.parameters) or any(
+        part is None or part.whole != p.shape for part, p in parts
+    )
+
+
+def _shard_again(root: nn.Module, spread: Spread) -> None:
+    """The old engine goes away with its pins, so the parameters stay whole until the new one."""
+    assert spread.again is not None
+    units = [m for m in root.modules() if isinstance(vars(m).get(CALL), UnitCall) and m is not root]
+    remove_stand_ins(root, spread)
+    for parameter in root.parameters():
+        parameter.grad = None
+    spread.again(root, units=units)
+
+
+@contextlib.contextmanager
+def _gathered(module: nn.Module, spread: Spread) -> Iterator[None]:
+    shards, numbers, was_whole = spread.shards, spread.numbers_in(module), spread.wholly_pinned
+    assert shards is not None
+    shards.pin(numbers, "strop.gathered")
+    spread.pinned += 1
+    spread.wholly_pinned = was_whole or len(numbers) == len(spread.parameters)
+    is_outermost_whole = spread.wholly_pinned and spread.pinned == 1
+    keep: native.Keep | None = native.Keep.nothing
+    try:
+        yield
+        if is_outermost_whole and (root := spread.root()) is not None:
+            answers = spread.group.gather_texts(
+                "the end of strop.gathered", str(_is_rebuilt(root, spread))
+            )
+            if "True" in answers:
+                keep = None
+                return _shard_again(root, spread)
+        keep = native.Keep.rank_zero
+    finally:
+        spread.pinned -= 1
+        spread.wholly_pinned = was_whole
+        if keep is not None:
+            shards.unpin(numbers, "the end of strop.gathered", keep)
+
+
+@contextlib.contextmanager
+def gathered(model: Model) -> Iterator[Model]:
+    """Gives every rank the whole parameters of `model`, which may be a part of a sharded one.
+
+    All ranks must enter and leave. In between, each may call the model as it likes, but not train
+    it. Rank 0's changes to the parameters are kept, unless the block raises.
+    """
+    check_module(model, "gathered")
+    with contextlib.ExitStack() as stack:
+        for spread in spreads_in(model):
+            if spread.shards is not None:
+                stack.enter_context(_gathered(model, spread))
+        yield model

@@ -1,0 +1,232 @@
+#include "distributed/shards.h"
+
+#include <map>
+#include <set>
+
+namespace strop::distributed {
+
+Shards::Shards(std::shared_ptr<Group> group, const std::vector<Parameter>& parameters,
+               const std::vector<Unit>& units, c10::Device device, bool keep_gathered)
+    : Spread(std::move(group), parameters),
+      keep_gathered_(keep_gathered),
+      members_(parameters.size()),
+      is_held_back_(parameters.size()) {
+  const Unobserved unobserved;
+  std::string lines = str("keep_gathered=", keep_gathered, "\n");
+  std::vector<int> holders(parameters.size());
+  for (const Unit& unit : units) {
+    lines += str("a unit of ", unit.holds.size(), " parameters",
+                 unit.holds.empty() ? "" : str(" from '", parameters[unit.holds[0]].name, "' on"),
+                 "\n");
+    std::map<std::pair<c10::ScalarType, c10::ScalarType>, std::vector<int>> by_type;
+    for (const int i : unit.holds) {
+      holders[i] = static_cast<int>(holdings_.size());
+      by_type[{parameters[i].tensor.scalar_type(), parameters[i].compute}].push_back(i);
+    }
+    Holding& holding = holdings_.emplace_back();
+    holding.parameters = unit.holds;
+    holding.uses = unit.uses;
+    for (const auto& [type, numbers] : by_type) {
+      std::vector<const Parameter*> alike;
+      alike.reserve(numbers.size());
+      for (const int i : numbers) alike.push_back(&parameters[i]);
+      Flat& flat = holding.flats.emplace_back(*group_, alike, device);
+      for (size_t k = 0; k < numbers.size(); ++k) members_[numbers[k]] = &flat.members()[k];
+    }
+  }
+  for (int unit = 0; unit < std::ssize(units); ++unit) {
+    Holding& holding = holdings_[unit];
+    holding.uses.insert(holding.uses.end(), holding.parameters.begin(), holding.parameters.end());
+    std::set<int> needs;
+    for (const int parameter : holding.uses) needs.insert(holders[parameter]);
+    holding.needs.assign(needs.begin(), needs.end());
+  }
+  group_->require_same("setting up a model", lines);
+}
+
+void Shards::fill(int parameter, const at::Tensor& whole) {
+  const Unobserved unobserved;
+  Member* member = members_.at(parameter);
+  const bool is_source = group_->rank() == 0;
+  scatter(*group_, "setting up a model", {member},
+          {is_source ? whole.detach().to(member->slice().options()).contiguous() : at::Tensor()});
+}
+
+void Shards::adopt() {
+  const Unobserved unobserved;
+  for (int i = 0; i < std::ssize(members_); ++i) {
+    members_[i]->adopt(weak_from_this(), [this, weak = weak_from_this(), i](const at::Tensor& x) {
+      if (const auto alive = weak.lock()) take_gradient(i, x);
+    });
+  }
+}
+
+void Shards::fetch(int unit) {
+  Holding& holding = holdings_[unit];
+  if (holding.is_current || holding.users > 0) return;
+  for (const int i : holding.parameters) members_[i]->absorb();
+  holding.has_memory = true;
+  for (Flat& flat : holding.flats) flat.start_gather();
+  holding.is_current = true;
+}
+
+/// If it throws, nothing more is shown than before.
+void Shards::acquire(const std::vector<int>& units) {
+  for (const int unit : units) fetch(unit);
+  for (const int unit : units) {
+    for (Flat& flat : holdings_[unit].flats) flat.finish_gather();
+    for (const int i : holdings_[unit].parameters) members_[i]->absorb();
+  }
+  for (const int unit : units) {
+    if (holdings_[unit].users++ > 0) continue;
+    for (const int i : holdings_[unit].parameters) members_[i]->set_in_use(true);
+  }
+}
+
+void Shards::release(const std::vector<int>& units) {
+  for (const int unit : units) {
+    if (--holdings_[unit].users > 0) continue;
+    for (const int i : holdings_[unit].parameters) members_[i]->set_in_use(false);
+  }
+}
+
+void Shards::free(int unit) {
+  Holding& holding = holdings_[unit];
+  // After a failure, a message may still arrive in the buffer.
+  if (holding.users > 0 || !holding.has_memory || !group_->failure().empty()) return;
+  holding.is_current = false;
+  for (Flat& flat : holding.flats) flat.free();
+  holding.has_memory = false;
+}
+
+void Shards::record() {
+  std::vector<int> shown;
+  for (int unit = 0; unit < std::ssize(holdings_); ++unit) {
+    if (holdings_[unit].users > 0) shown.push_back(unit);
+  }
+  tape_.record(shown);
+}
+
+void Shards::enter(int unit) {
+  const std::scoped_lock lock(mutex_);
+  const Holding& holding = holdings_.at(unit);
+  const auto is_pinned = [](const Member* member) { return member->is_pinned(); };
+  // A root without parameters of its own still has its children's to prefetch.
+  const bool gathers = unit == 0 ? !std::ranges::all_of(members_, is_pinned)
+                                 : !std::ranges::all_of(holding.uses, [&](int i) {
+                                     return is_pinned(members_[i]);
+                                   });
+  const Call call{unit, gathers, gathers && c10::GradMode::is_enabled()};
+  if (!gathers) return calls_.push_back(call);
+
+  const Unobserved unobserved;
+  const bool is_forward = passes_.empty();  // Otherwise a checkpoint is repeating the call.
+  const bool is_outermost = std::ranges::none_of(calls_, &Call::gathers);
+  if (is_forward && is_outermost) {
+    for (Holding& each : holdings_) each.is_current = false;
+    previous_ = -1;
+  }
+  if (const int guess = std::exchange(prefetched_, -1); guess >= 0 && guess != unit) free(guess);
+  for (const int needed : holding.needs) fetch(needed);
+  if (is_forward) {
+    if (previous_ >= 0) holdings_[previous_].successor = unit;
+    previous_ = unit;
+    // Between two outermost calls, anything may happen to the slices.
+    const int next = holding.successor;
+    if ((unit == 0 || !is_outermost) && next >= 0 && !holdings_[next].is_current) {
+      fetch(next);
+      prefetched_ = next;
+    }
+  }
+  acquire(holding.needs);
+  calls_.push_back(call);
+  if (call.is_taped) record();
+}
+
+void Shards::leave(int unit) {
+  const std::scoped_lock lock(mutex_);
+  require(!calls_.empty() && calls_.back().unit == unit,
+          "a sharded model can be called by only one thread at a time");
+  const Call call = calls_.back();
+  calls_.pop_back();
+  if (!call.gathers) return;
+
+  const Unobserved unobserved;
+  const std::vector<int>& needs = holdings_[unit].needs;
+  for (const int needed : needs) {
+    if (holdings_[needed].users > 1) continue;
+    for (const int i : holdings_[needed].parameters) members_[i]->keep_writes();
+  }
+  release(needs);
+  if (call.is_taped) record();
+  for (const int needed : needs) {
+    // Backward starts with the root, and with whatever a checkpoint has just repeated.
+    if (!call.is_taped || !(keep_gathered_ || needed == 0 || !passes_.empty())) free(needed);
+  }
+  if (std::ranges::any_of(calls_, &Call::gathers) || !passes_.empty()) return;
+  if (previous_ >= 0) holdings_[previous_].successor = -1;
+  if (prefetched_ >= 0) free(std::exchange(prefetched_, -1));
+}
+
+void Shards::watch(const at::Tensor& result) {
+  const std::scoped_lock lock(mutex_);
+  if (!calls_.empty() && calls_.back().is_taped) Spread::watch(result);
+}
+
+bool Shards::is_gathered(const at::Tensor& result) const {
+  return std::ranges::any_of(holdings_[calls_.at(calls_.size() - 1).unit].needs, [&](int unit) {
+    return std::ranges::any_of(holdings_[unit].flats,
+                               [&](const Flat& flat) { return flat.has_view(result); });
+  });
+}
+
+bool Shards::holds_back() {
+  const std::scoped_lock lock(mutex_);
+  const Unobserved unobserved;
+  bool any = false;
+  for (Member* member : members_) any = member->holds_back() || any;
+  return any;
+}
+
+void Shards::pin(const std::vector<int>& parameters, const std::string& what) {
+  const std::scoped_lock lock(mutex_);
+  const Unobserved unobserved;
+  std::vector<Member*> missing;
+  for (const int i : parameters) {
+    if (members_.at(i)->is_pinned()) continue;
+    members_[i]->absorb();
+    missing.push_back(members_[i]);
+  }
+  const auto wholes = missing.empty() ? std::vector<at::Tensor>() : gather(*group_, what, missing);
+  auto whole = wholes.begin();
+  for (const int i : parameters) members_[i]->pin(members_[i]->is_pinned() ? at::Tensor() : *whole++);
+}
+
+void Shards::unpin(const std::vector<int>& parameters, const std::string& what, Keep keep) {
+  const std::scoped_lock lock(mutex_);
+  const Unobserved unobserved;
+  std::vector<Member*> last;  // An outer pin decides about the others.
+  std::vector<at::Tensor> wholes;
+  const auto collect = [&] {
+    for (const Member* member : last) wholes.push_back(member->pinned());
+  };
+  for (const int i : parameters) {
+    if (keep != Keep::nothing && members_.at(i)->pins() == 1) last.push_back(members_[i]);
+  }
+  try {
+    if (keep == Keep::rank_zero && !last.empty()) {
+      group_->together(what, collect);
+      scatter(*group_, what, last, wholes);
+    } else {
+      collect();
+      for (size_t k = 0; k < last.size(); ++k)
+        last[k]->slice().view(-1).copy_(last[k]->own().of(wholes[k]));
+    }
+  } catch (const std::exception&) {
+    for (const int i : parameters) members_[i]->unpin();
+    throw;
+  }
+  for (const int i : parameters) members_[i]->unpin();
+}
+
+}  // namespace strop::distributed

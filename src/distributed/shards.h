@@ -1,0 +1,104 @@
+#pragma once
+
+#include <optional>
+
+#include "distributed/flat.h"
+#include "distributed/reduction.h"
+#include "distributed/tape.h"
+#include "distributed/units.h"
+
+namespace strop::distributed {
+
+/// Every rank has a slice of the model. A unit is gathered for its calls, and again for the
+/// autograd nodes that those made, while the unit that comes next is already on its way.
+///
+/// The ranks begin a backward pass by telling each other which stretches of the `Tape` their graphs
+/// pass through, and which gradients they will give. All then walk the union, so they make the same
+/// exchanges in the same order even where their graphs differ.
+class Shards final : public Spread {
+ public:
+  /// Then `fill` each parameter, and `adopt` them. Until then, none has changed.
+  Shards(std::shared_ptr<Group> group, const std::vector<Parameter>& parameters,
+         const std::vector<Unit>& units, c10::Device device, bool keep_gathered);
+  /// With rank 0's values.
+  void fill(int parameter, const at::Tensor& whole);
+  void adopt();
+
+  const Member& member(int parameter) const { return *members_.at(parameter); }
+
+  void enter(int unit) override;
+  void leave(int unit) override;
+  void watch(const at::Tensor& result) override;
+  bool is_in_pass() const override { return !passes_.empty(); }
+  void before_node(Moment moment, bool insists) override;
+  /// Whether this result of the current call would lose its memory when the call ends.
+  bool is_gathered(const at::Tensor& result) const;
+  /// Whether there are gradients that `sends` has kept from the slices.
+  bool holds_back();
+
+  /// Whose changes to pinned parameters go into the slices.
+  enum class Keep : uint8_t { nothing, own, rank_zero };
+  /// Makes these parameters whole. A call that uses only pinned ones involves no other rank.
+  void pin(const std::vector<int>& parameters, const std::string& what);
+  void unpin(const std::vector<int>& parameters, const std::string& what, Keep keep);
+
+ private:
+  /// What one unit holds.
+  struct Holding {
+    std::deque<Flat> flats;
+    std::vector<int> parameters;
+    std::vector<int> uses;   // Parameters.
+    std::vector<int> needs;  // The units that hold those, and this one.
+    int users = 0;           // Calls and passes for which it is shown.
+    bool has_memory = false;
+    bool is_current = false;  // The buffers have the slices' values, or soon will.
+    int successor = -1;       // The unit that was called after it, last time.
+  };
+  struct Call {
+    int unit;
+    bool gathers;
+    bool is_taped;
+  };
+  struct Pass {
+    int id;
+    bool sends;
+    std::vector<std::pair<int64_t, const std::vector<int>*>> steps;  // Stretches, latest first.
+    std::vector<size_t> last_step;                                   // By unit.
+    std::vector<std::string> expected;  // By rank and parameter: whether a gradient will come.
+    size_t step = 0;
+    bool is_inside = false;  // The step's units are shown.
+  };
+
+  // Units' memory.
+  void fetch(int unit);
+  void acquire(const std::vector<int>& units);
+  void release(const std::vector<int>& units);
+  void free(int unit);
+  void record();
+
+  // Backward passes, in shards_backward.cpp.
+  Pass* pass_for(bool insists);
+  void advance(Pass& pass, int64_t stretch);
+  void step_in(Pass& pass);
+  void step_out(Pass& pass);
+  void take_gradient(int parameter, const at::Tensor& gradient);
+  void reduce(int unit, const std::vector<std::string>& senders);
+  void finish_reduction();
+  void finish(Pass& pass);
+  void abandon(Pass& pass);
+
+  bool keep_gathered_;
+  std::deque<Holding> holdings_;
+  std::vector<Member*> members_;  // By parameter.
+  Tape tape_;
+  std::vector<Call> calls_;  // In progress.
+  int previous_ = -1;        // The unit that was called last.
+  int prefetched_ = -1;      // For the call that is expected next.
+  std::vector<std::shared_ptr<Pass>> passes_;  // A reentrant checkpoint nests them.
+  int foreign_pass_ = -1;                      // One that has nothing to do with this model.
+  std::optional<Reduction> reduction_;
+  bool reduction_counts_ = false;
+  std::vector<bool> is_held_back_;  // By parameter, on any rank, in the passes in progress.
+};
+
+}  // namespace strop::distributed

@@ -1,0 +1,142 @@
+// Many processes, for `strop.shard` and `strop.Job`. Whatever may wait lets go of the GIL.
+#include <pybind11/stl.h>
+#include <pybind11/stl/filesystem.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include "distributed/files.h"
+#include "distributed/launch.h"
+#include "distributed/replicas.h"
+#include "distributed/shards.h"
+#include "python/bindings.h"
+#include "python/transferring.h"
+
+namespace strop {
+namespace {
+
+namespace py = pybind11;
+using namespace distributed;
+using Waits = py::call_guard<py::gil_scoped_release>;
+using Given = std::vector<std::tuple<std::string, at::Tensor, c10::ScalarType>>;
+
+std::vector<Parameter> parameters_of(const Given& given) {
+  std::vector<Parameter> parameters;
+  parameters.reserve(given.size());
+  for (const auto& [name, tensor, compute] : given) parameters.push_back({name, tensor, compute});
+  return parameters;
+}
+
+void bind_group(py::module_& module) {
+  py::register_local_exception<RankError>(module, "RankError", PyExc_RuntimeError);
+  py::class_<Group, std::shared_ptr<Group>>(module, "Group")
+      .def(py::init<>())
+      .def(py::init<const std::string&, const std::string&, double>())
+      .def_property_readonly("rank", &Group::rank)
+      .def_property_readonly("size", &Group::size)
+      .def_property("timeout", &Group::timeout, &Group::set_timeout)
+      .def("failure", &Group::failure, Waits())
+      .def("close", &Group::close, Waits())
+      .def(
+          "meet", [](Group& self, const std::string& what) { self.exchange(what); }, Waits())
+      .def("gather_tensors",
+           py::overload_cast<const std::string&, const at::Tensor&>(&Group::all_gather), Waits())
+      .def("gather_texts",
+           py::overload_cast<const std::string&, const std::string&>(&Group::all_gather), Waits())
+      .def("broadcast",
+           py::overload_cast<const std::string&, const at::Tensor&, int>(&Group::broadcast),
+           Waits())
+      .def("broadcast_bytes",
+           [](Group& self, const std::string& what, std::string data, int source) {
+             {
+               const py::gil_scoped_release release;
+               data = self.broadcast(what, data, source);
+             }
+             return py::bytes(data);
+           })
+      .def("require_same", &Group::require_same, Waits())
+      .def("total_norm", &total_norm, Waits())
+      .def("save",
+           [](Group& self, const store::Path& path, const NamedTensors& tensors,
+              const std::map<std::string, std::pair<Dims, int64_t>>& given,
+              const std::map<std::string, std::string>& metadata, const py::object& report) {
+             Slices slices;
+             for (const auto& [name, slice] : given) slices[name] = {slice.first, slice.second};
+             transferring(report, false, [&](const auto& progress) {
+               save_together(self, path, tensors, slices, metadata, progress);
+             });
+           });
+  py::class_<SharedFile>(module, "SharedFile")
+      .def(py::init<Group&, const store::Path&>(), Waits())
+      .def_property_readonly("path", &SharedFile::path);
+  py::class_<LocalRanks>(module, "LocalRanks")
+      .def(py::init<int, const std::string&, double>(), Waits())
+      .def_property_readonly("threads", &LocalRanks::threads)
+      .def("wait", &LocalRanks::wait, Waits());
+  module.def("store_file", &store_file);
+  module.def("prepare_to_join", &prepare_to_join);
+  module.def("note_joined", &note_joined);
+  module.def(
+      "attempt_name", [](double timeout) { return attempt_name(milliseconds_of(timeout)); },
+      Waits());
+}
+
+void bind_units(py::module_& module) {
+  py::class_<Tree>(module, "Tree")
+      .def(py::init<>())
+      .def_readwrite("counts", &Tree::counts)
+      .def("add",
+           [](Tree& self, std::string path, int parent, int number, bool is_callable,
+              std::vector<std::pair<std::string, int>> parameters) {
+             self.places.push_back(
+                 {std::move(path), parent, number, is_callable, std::move(parameters)});
+             return self.places.size() - 1;
+           })
+      .def("modules_of_size", &modules_of_size)
+      .def("divide", &divide);
+  py::class_<Unit>(module, "Unit")
+      .def_readonly("module", &Unit::module)
+      .def_readonly("holds", &Unit::holds)
+      .def_readonly("names", &Unit::names);
+}
+
+}  // namespace
+
+void bind_distributed(py::module_& module) {
+  bind_group(module);
+  bind_units(module);
+  py::class_<Spread, std::shared_ptr<Spread>>(module, "Spread")
+      .def_readwrite("sends", &Spread::sends)
+      .def("enter", &Spread::enter, Waits())
+      .def("leave", &Spread::leave, Waits())
+      .def("watch", &Spread::watch, Waits())
+      .def("watch_loss", &Spread::watch_loss);
+  py::class_<Replicas, Spread, std::shared_ptr<Replicas>>(module, "Replicas")
+      .def(py::init([](std::shared_ptr<Group> group, const Given& given) {
+        const py::gil_scoped_release release;
+        return std::make_shared<Replicas>(std::move(group), parameters_of(given));
+      }));
+  py::enum_<Shards::Keep>(module, "Keep")
+      .value("nothing", Shards::Keep::nothing)
+      .value("own", Shards::Keep::own)
+      .value("rank_zero", Shards::Keep::rank_zero);
+  py::class_<Shards, Spread, std::shared_ptr<Shards>>(module, "Shards")
+      .def(py::init([](std::shared_ptr<Group> group, const Given& given,
+                       const std::vector<Unit>& units, c10::Device device, bool keep_gathered) {
+        const py::gil_scoped_release release;
+        return std::make_shared<Shards>(std::move(group), parameters_of(given), units, device,
+                                        keep_gathered);
+      }))
+      .def("fill", &Shards::fill, Waits())
+      .def("adopt", &Shards::adopt)
+      .def("holds_back", &Shards::holds_back, Waits())
+      .def("is_gathered", &Shards::is_gathered)
+      .def("slice",
+           [](const Shards& self, int parameter) {
+             const Member& member = self.member(parameter);
+             return std::tuple(member.sizes(), member.own().begin, member.slice().sizes().vec());
+           })
+      .def("pin", &Shards::pin, Waits())
+      .def("unpin", &Shards::unpin, Waits());
+  module.def("show", &show);
+}
+
+}  // namespace strop

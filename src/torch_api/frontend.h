@@ -1,0 +1,38 @@
+#pragma once
+
+#include "distributed/units.h"
+#include "strop/job.h"
+#include "torch/checkpoint.h"
+
+// What is needed of libtorch's modules and optimizers, whose headers are slow to compile.
+namespace strop::frontend {
+
+struct Outline {
+  distributed::Tree tree;
+  std::vector<const torch::nn::Module*> modules;  ///< By the tree's numbers.
+  NamedTensors parameters;                        ///< Likewise, under their first names.
+  NamedTensors buffers;
+  NamedTensors state;  ///< Both, under every name, in the order of Python's `state_dict`.
+};
+Outline outline(const torch::nn::Module& root);
+
+struct ParameterGroup {
+  double rate;
+  std::vector<at::Tensor> parameters;
+};
+std::vector<ParameterGroup> groups_of(const torch::optim::Optimizer& optimizer);
+void set_rate(torch::optim::Optimizer& optimizer, size_t group, double rate);
+
+/// The names that one parameter's state may have, which are Python's. "step" is a number.
+std::vector<std::string> state_names(const torch::optim::Optimizer& optimizer);
+NamedTensors state_of(torch::optim::Optimizer& optimizer, const at::Tensor& parameter);
+void set_state(torch::optim::Optimizer& optimizer, const at::Tensor& parameter,
+               const NamedTensors& state);
+
+Guard bf16_autocast();
+/// Of the CPU's generator, in hex.
+std::string random_state();
+void set_random_state(const std::string& hex);
+void seed(uint64_t value);
+
+}  // namespace strop::frontend
