@@ -5,6 +5,8 @@ option(STROP_PYTHON "Build the Python extension, against the installed torch" OF
 option(STROP_TORCH "Build strop::torch, against the installed torch" ${STROP_PYTHON})
 option(STROP_TESTS "Build the engine's tests" OFF)
 option(STROP_WERROR "Treat warnings as errors" OFF)
+# Most of a file's compile time goes to its headers and their templates.
+option(STROP_UNITY "Compile the files of each folder as one" ON)
 set(STROP_SANITIZE "" CACHE STRING "Sanitizers for the engine and its tests, as for -fsanitize=")
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -25,6 +27,8 @@ if(STROP_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
 endif()
 
 include(cmake/dependencies.cmake)
+set(CMAKE_UNITY_BUILD ${STROP_UNITY})
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
 
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -Wno-psabi)
 if(STROP_WERROR)
@@ -54,6 +58,11 @@ strop_layer(store strop_base nlohmann_json::nlohmann_json strop_deflate)
 strop_layer(tune strop_base)
 strop_layer(engine strop_runtime strop_store)
 
+# It runs once for each capture, beside seconds of tracing.
+target_compile_options(strop_passes PRIVATE -O1)
+
+# Highway has each kernel's file include itself.
+set_target_properties(strop_kernels PROPERTIES UNITY_BUILD OFF)
 # Vectors must have a fixed size, which rules out SVE and RVV. The other targets add build time and
 # no speed. Products are contracted only where a kernel asks, so that chains round as eager's do.
 set(STROP_UNUSED_TARGETS "(HWY_SSSE3|HWY_SSE4|HWY_AVX3_DL|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128|HWY_RVV)")
@@ -67,13 +76,14 @@ if(STROP_TORCH)
   target_include_directories(strop_distributed SYSTEM PRIVATE ${CMAKE_BINARY_DIR}/gloo)
   # It only schedules: the loops are torch's.
   target_compile_options(strop_distributed PRIVATE -O1)
+  target_compile_definitions(strop_distributed PRIVATE USE_C10D_GLOO)
 endif()
 
 if(STROP_PYTHON)
   file(GLOB sources CONFIGURE_DEPENDS src/python/*.cpp)
   Python_add_library(_C MODULE WITH_SOABI ${sources})
   target_link_libraries(_C PRIVATE strop_distributed strop_tune ${STROP_TORCH_DIR}/lib/libtorch_python.so)
-  set_source_files_properties(src/python/bind_distributed.cpp PROPERTIES COMPILE_OPTIONS -O1)
+  target_compile_options(_C PRIVATE -O1)
   # Importing torch first loads its libraries, wherever they are.
   set_target_properties(_C PROPERTIES SKIP_BUILD_RPATH ON)
   file(CONFIGURE OUTPUT _built_for.py CONTENT "TORCH = \"${STROP_TORCH_VERSION}\"\n")

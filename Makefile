@@ -3,15 +3,19 @@ PYTHON ?= python3
 LLVM ?= 22
 FUZZ ?= -seed=1 -runs=3000
 WERROR ?= $(if $(CI),ON,OFF)
+# Compiling a folder as one file is quicker from scratch, and slower after an edit.
+UNITY ?= $(if $(CI),ON,OFF)
 BIN := $(CURDIR)/.venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 PACKAGES := g++ cmake ninja-build ccache git python3-dev python3-venv libhwy-dev libgtest-dev \
-	nlohmann-json3-dev libcli11-dev libdeflate-dev
+	nlohmann-json3-dev libcli11-dev libdeflate-dev iproute2
 SOURCES := $(shell find src include cmake -type f) CMakeLists.txt pyproject.toml
 CXX_FILES := $(shell find src include examples tests -name '*.cpp' -o -name '*.h')
 
 # Lets checkouts in different folders share compiled objects.
 export CCACHE_BASEDIR := $(CURDIR)
+# Without cached bytecode, each process that imports torch takes four times as long to start.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo test test-cpp test-sanitizers test-python lint format bench clean
 .NOTPARALLEL:
@@ -33,7 +37,8 @@ build/packages: Makefile
 
 build/installed: build/packages .venv/group-build $(SOURCES)
 	$(INSTALL) --no-build-isolation --reinstall-package strop --editable . \
-		-C build-dir=build/python -C cmake.define.STROP_TESTS=ON -C cmake.define.STROP_WERROR=$(WERROR)
+		-C build-dir=build/python -C cmake.define.STROP_TESTS=ON -C cmake.define.STROP_WERROR=$(WERROR) \
+		-C cmake.define.STROP_UNITY=$(UNITY)
 	touch $@
 
 demo: setup
@@ -45,10 +50,10 @@ test-cpp: setup
 	cmake --build build/python --target strop_tests
 	build/python/tests/cpp/strop_tests --gtest_brief=1
 
-# $(call sanitized,FOLDER,SANITIZERS,TESTS)
+# $(call sanitized,FOLDER,SANITIZERS,TESTS,FLAGS)
 define sanitized
 	cmake -S . -B build/$(1) -G Ninja -DSTROP_TESTS=ON -DSTROP_SANITIZE=$(2) -DCMAKE_CXX_COMPILER=clang++-$(LLVM) \
-		-DCMAKE_BUILD_TYPE=Sanitize -DCMAKE_CXX_FLAGS_SANITIZE="-Og -g1" --log-level=WARNING
+		-DCMAKE_BUILD_TYPE=Sanitize -DCMAKE_CXX_FLAGS_SANITIZE="-Og -g1 $(4)" --log-level=WARNING
 	cmake --build build/$(1) --target strop_tests
 	setarch -R build/$(1)/tests/cpp/strop_tests --gtest_brief=1 --gtest_filter='$(3)'
 endef
@@ -62,7 +67,7 @@ test-sanitizers: build/packages
 	rm -rf build/corpus && mkdir build/corpus
 	setarch -R build/asan/tests/cpp/strop_fuzz build/corpus tests/data/format-1 -max_len=200000 \
 		-artifact_prefix=build/ -verbosity=0 -timeout=20 $(FUZZ)
-	$(call sanitized,tsan,thread,*Thread*:Team*)
+	$(call sanitized,tsan,thread,*Thread*:Team*,-DHWY_COMPILE_ONLY_STATIC)
 
 test-python: setup .venv/group-test .venv/group-bench
 	$(BIN)/pytest -q -n 2
@@ -76,7 +81,7 @@ lint: setup .venv/group-lint
 	clang-format-$(LLVM) --dry-run --Werror $(CXX_FILES)
 	run-clang-tidy-$(LLVM) -quiet -p build/python -extra-arg=-DHWY_COMPILE_ONLY_STATIC \
 		-extra-arg=-Wno-error -extra-arg=-idirafter$$(g++ -print-file-name=include) \
-		'$(CURDIR)/(src|tests|examples)/'
+		'$(CURDIR)/(src|tests|examples|build/python/.*Unity)/'
 
 format: .venv/group-lint
 	$(BIN)/ruff check --fix-only --quiet .

@@ -38,6 +38,8 @@ if(TARGET strop_torch)
   target_include_directories(torch SYSTEM PRIVATE ${STROP_TORCH_DIR}/include/torch/csrc/api/include)
   # It only passes calls on, and libtorch's templates are slow to optimise.
   target_compile_options(torch PRIVATE -O0)
+  # In a unity build, GCC takes each source for a header.
+  target_compile_options(torch PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
   set_target_properties(torch PROPERTIES INSTALL_RPATH "$ORIGIN/../../torch/lib;${STROP_TORCH_DIR}/lib")
   install(FILES include/strop/torch.h include/strop/module.h include/strop/job.h
     include/strop/state.h DESTINATION ${root}include/strop)

@@ -21,7 +21,8 @@ int main(int count, char** words) try {
   torch::Tensor classes;
   std::vector<torch::Tensor> inputs(model.inputs().size());
   strop::State data = {{"classes", classes}};
-  for (size_t i = 0; i < inputs.size(); ++i) data.entries.emplace_back(model.inputs()[i], inputs[i]);
+  for (size_t i = 0; i < inputs.size(); ++i)
+    data.entries.emplace_back(model.inputs()[i], inputs[i]);
   strop::load(data, words[2]);
 
   for (int64_t step = 0; step < std::stoll(words[4]); ++step) {

@@ -145,7 +145,7 @@ class _Replay(fx.Interpreter):
 def _general(failure: native.Failure) -> str:
     """Without the numbers, so that a stream of bad inputs makes one reason and not many."""
     path, _, cause = first_line(failure).partition(": ")
-    return f"{path}: {re.sub(r'(?<![a-z])-?[0-9]+', 'N', cause)}" if cause else path
+    return f"{path}: {re.sub(r'(?<![a-z0-9])-?[0-9]+', 'N', cause)}" if cause else path
 
 
 def _with_replay(

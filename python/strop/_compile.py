@@ -102,7 +102,9 @@ def _warm_up(model: nn.Module, calls: list[Any]) -> None:
     with torch.random.fork_rng([]):
         for (inference, fresh_inputs, gradients), call in itertools.product(ways, calls):
             with torch.inference_mode(fresh_inputs):
-                copied = _private.copy_tensors(dict(call) if isinstance(call, Mapping) else call, gradients)
+                copied = _private.copy_tensors(
+                    dict(call) if isinstance(call, Mapping) else call, gradients
+                )
             with torch.inference_mode(inference), torch.set_grad_enabled(gradients):
                 call_with(model, copied)
     with torch.no_grad():
@@ -119,12 +121,17 @@ def check_module(model: object, function: str) -> None:
         )
 
 
-def compile(model: Model, *, warmup: Iterable[Any] | None = None) -> Model:
+def compile(
+    model: Model, *, warmup: Iterable[Any] | None = None, zero_padding: bool | None = None
+) -> Model:
     """Makes calls of `model` run on Strop's engine. Works in place, and returns `model`.
 
     Without `warmup`, each new kind of call is captured when it first comes. `warmup` is an iterable
     of calls, each a tensor, a tuple of arguments or a dict of keywords. They are run and captured
     now, and nothing is captured later: a call unlike them runs eagerly.
+
+    With `zero_padding`, calls without gradients may skip the positions that the attention mask
+    hides, and return zeros there. None keeps the earlier setting, which at first is off.
     """
     check_module(model, "compile")
     target = _private.without_torch_compile(model)
@@ -133,6 +140,8 @@ def compile(model: Model, *, warmup: Iterable[Any] | None = None) -> Model:
     if not isinstance(hook, CompiledCall):
         hook = CompiledCall(target)
         _private.set_call_hook(target, hook)
+    if zero_padding is not None:
+        hook.ledger.set_zeroes_padding(bool(zero_padding))
     if calls is not None:
         hook.policy.may_capture = True
         _warm_up(target, list(calls))

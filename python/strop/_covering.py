@@ -232,12 +232,15 @@ class Search:
     def run(self, dynamic_shapes: Any) -> None:
         self._eager(self._given)
         grown = self._grown() if dynamic_shapes is None else self._given
-        try:
-            self._trace(grown, dynamic_shapes)
-        except Exception:
-            if grown == self._given:
-                raise
-            self._trace(self._given)
+        # A size of 1 that is broadcast, as a mask's are, cannot be symbolic.
+        tries = [(grown, None), (grown, 1), (self._given, None), (self._given, 1)]
+        *early, last = tries[: 1 if dynamic_shapes is not None else 2 + 2 * (grown != self._given)]
+        for sizes, fixed in early:
+            with contextlib.suppress(Exception), _private.tracing_quietly():
+                self._trace(sizes, None, fixed)
+                break
+        else:
+            self._trace(last[0], dynamic_shapes, last[1])
         for sizes in (self._given, *self._probes()):
             self._cover(sizes, may_trace=dynamic_shapes is None)
         if dynamic_shapes is None:

@@ -270,7 +270,12 @@ class Job:
         for spread in spreads:  # The loss may come from something that no unit returned.
             if spread.shards is not None:
                 spread.shards.watch_loss(tensor)
-        tensor.backward(*args, **kwargs)
+        try:
+            tensor.backward(*args, **kwargs)
+        except RuntimeError:  # Autograd keeps an error's text, and not its type.
+            if self._joined is not None and (failure := self._joined.failure()):
+                raise native.RankError(failure) from None
+            raise
 
     @contextlib.contextmanager
     def no_backward_sync(self, module: nn.Module, enabled: bool = True) -> Iterator[None]:

@@ -51,6 +51,7 @@ def launch(count: int, timeout: float) -> None:
         _launched.append(native.LocalRanks(count, _first_folder, timeout))
     except native.Failure as error:
         raise native.RankError(str(error)) from None
+    os.environ.update(_launched[-1].variables())  # Python has a copy of its own.
     if _launched[-1].threads:
         torch.set_num_threads(_launched[-1].threads)
 

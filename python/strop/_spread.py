@@ -15,8 +15,7 @@ from strop._compile import CompiledCall
 from strop._initialise import is_blank
 from strop._native import native
 from strop._nested import mapped, tensors_in
-from strop._private import set_eval_frame
-from strop._private import CALL, outside_dynamo
+from strop._private import CALL, outside_dynamo, set_eval_frame
 
 
 @dataclass(eq=False)

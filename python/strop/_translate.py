@@ -136,6 +136,7 @@ class Translation:
 
     def _call(self, node: fx.Node) -> Any:
         op = node.target
+        _mend_statistics(node)
         example: Any = node.meta.get("val")
         if op is operator.getitem:
             return self._argument(node.args[0])[node.args[1]]
@@ -205,6 +206,16 @@ class Translation:
                 if (symbol := self._symbols.declare_late(number)) is not None:
                     bound.append((symbol, index, source, dim))
         return bound
+
+
+def _mend_statistics(node: fx.Node) -> None:
+    """On the CPU a norm's statistics have its weight's dtype, and tracing gives them its input's."""
+    aten = torch.ops.aten
+    place = {aten.native_layer_norm.default: 2, aten.native_group_norm.default: 1}.get(node.target)
+    if place is not None and isinstance(weight := node.args[place], fx.Node):
+        (result, *statistics), dtype = node.meta["val"], weight.meta["val"].dtype
+        if result.is_cpu:
+            node.meta["val"] = (result, *(x.to(dtype) for x in statistics))
 
 
 def holds_list_ids(node: fx.Node) -> bool:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from strop import _paths, _private
+from strop._native import native
 
 aten = torch.ops.aten
 
@@ -74,9 +75,10 @@ def _whole_recurrent(
         t.requires_grad for t in (x, *states, *parameters)
     )
     if (training and dropout > 0) or needs_gradients or torch.is_autocast_enabled(x.device.type):
-        raise NotImplementedError(
-            "the engine has no recurrent layer with dropout, gradients or autocast"
-        )
+        reason = "the engine has no recurrent layer with dropout, gradients or autocast"
+        if (ledger := native.current_ledger()) is not None:  # Dynamo keeps the error to itself.
+            ledger.count_eager(reason)
+        raise NotImplementedError(reason)
     results = _recurrent(
         x, states, list(parameters), has_biases, layers, bidirectional, batch_first
     )
@@ -96,6 +98,14 @@ def _whole_resize(op: Callable[..., Tensor], sides: int) -> Callable[..., Tensor
 def _resize_rules() -> dict[Any, Any]:
     ops = {getattr(aten, name): sides for name, sides in _RESIZES.items()}
     return {op.vec: _whole_resize(op.default, sides) for op, sides in ops.items()}
+
+
+def _resize_gradient_shape(grad: Tensor, _sizes: Any, input_sizes: Any, *_: Any) -> Tensor:
+    return grad.new_empty(input_sizes)
+
+
+for _name in _RESIZES:
+    _private.add_shape_rule(getattr(aten, f"{_name}_backward").default, _resize_gradient_shape)
 
 
 _RECURRENT_RULES: dict[Any, Any] = {

@@ -119,7 +119,8 @@ class Saving {
     }
     std::string lines;
     for (const auto& [name, i] : sliced)
-      lines += str("'", name, "' of ", header_.entries[i].type->name, header_.entries[i].sizes, "\n");
+      lines +=
+          str("'", name, "' of ", header_.entries[i].type->name, header_.entries[i].sizes, "\n");
     group_.require_same(kSaving, lines);
 
     int64_t start = 0;
@@ -162,7 +163,8 @@ class Saving {
     const std::string name =
         group_.broadcast(kSaving, own_file_ ? own_file_->temporary().filename().string() : "");
     std::error_code ignored;
-    const fs::path folder = fs::weakly_canonical(fs::absolute(path_, ignored), ignored).parent_path();
+    const fs::path folder =
+        fs::weakly_canonical(fs::absolute(path_, ignored), ignored).parent_path();
     const auto joined = own_file_ ? std::nullopt : store::File::join(folder / name);
     const store::File* file = own_file_ ? &*own_file_ : joined ? &*joined : nullptr;
     const auto lacking = group_.all_gather(kSaving, std::string(file == nullptr ? "no file" : ""));

@@ -224,8 +224,8 @@ std::shared_ptr<Group> Group::of_launch(double timeout_s) {
     return std::make_shared<Group>(Group(link, timeout_s));
   } catch (const std::exception& error) {
     const std::string_view cause = error.what();
-    throw RankError(str("rank ", variable("RANK"), " could not join the others: ",
-                        cause.substr(0, cause.find('\n'))));
+    throw RankError(str("rank ", variable("RANK"),
+                        " could not join the others: ", cause.substr(0, cause.find('\n'))));
   }
 }
 
@@ -338,8 +338,8 @@ void Group::require_same(const std::string& what, const std::string& lines) {
   while (first || other) {
     const std::string expected = next(first);
     if (const std::string found = next(other); found != expected)
-      throw RankError(str(what, ": the ranks' models differ: rank 0 has ", expected,
-                          " where rank ", rank, " has ", found));
+      throw RankError(str(what, ": the ranks' models differ: rank 0 has ", expected, " where rank ",
+                          rank, " has ", found));
   }
 }
 

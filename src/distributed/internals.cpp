@@ -173,7 +173,9 @@ void Refillable::release_memory() {
   ban_access(storage, true);
 }
 
-Moment Moment::now() { return {at::RecordFunction::currentThreadId(), at::sequence_number::peek()}; }
+Moment Moment::now() {
+  return {at::RecordFunction::currentThreadId(), at::sequence_number::peek()};
+}
 
 void listen(const at::Tensor& tensor, const std::weak_ptr<Listener>& listener, bool insists) {
   if (!tensor.requires_grad() || !tensor.grad_fn()) return;

@@ -39,9 +39,9 @@ class Stopwatch {
 fs::path sign_of(const fs::path& folder, int rank) { return folder / str("ready-", rank); }
 
 Variables variables_for(int rank, int count, const fs::path& scratch, int threads) {
-  Variables variables = {{"RANK", str(rank)},        {"LOCAL_RANK", str(rank)},
-                         {"WORLD_SIZE", str(count)}, {"LOCAL_WORLD_SIZE", str(count)},
-                         {"GROUP_RANK", "0"},        {"GLOO_SOCKET_IFNAME", "lo"},
+  Variables variables = {{"RANK", str(rank)},          {"LOCAL_RANK", str(rank)},
+                         {"WORLD_SIZE", str(count)},   {"LOCAL_WORLD_SIZE", str(count)},
+                         {"GROUP_RANK", "0"},          {"GLOO_SOCKET_IFNAME", "lo"},
                          {"NCCL_SOCKET_IFNAME", "lo"}, {kFolder, scratch.string()}};
   if (threads > 0) variables["OMP_NUM_THREADS"] = str(threads);
   return variables;
@@ -107,7 +107,7 @@ void note_joined() {
 }
 
 LocalRanks::LocalRanks(int count, const std::string& folder, double timeout_s)
-    : process_(getpid()) {
+    : process_(getpid()), count_(count) {
   std::string pattern = fs::temp_directory_path() / "strop-XXXXXX";
   require(mkdtemp(pattern.data()) != nullptr, pattern, ": ",
           std::generic_category().message(errno));
@@ -121,9 +121,10 @@ LocalRanks::LocalRanks(int count, const std::string& folder, double timeout_s)
     kill_all();
     throw;
   }
-  for (const auto& [name, value] : variables_for(0, count, scratch_, threads_))
-    setenv(name.c_str(), value.c_str(), 1);
+  for (const auto& [name, value] : variables()) setenv(name.c_str(), value.c_str(), 1);
 }
+
+Variables LocalRanks::variables() const { return variables_for(0, count_, scratch_, threads_); }
 
 LocalRanks::~LocalRanks() {
   if (getpid() == process_) kill_all();

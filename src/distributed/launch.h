@@ -3,6 +3,7 @@
 #include <sys/types.h>
 
 #include <filesystem>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -34,6 +35,8 @@ class LocalRanks {
 
   /// Each rank's share of the cores, or zero if the user has chosen a number.
   int threads() const { return threads_; }
+  /// What it has added to this process's environment.
+  std::map<std::string, std::string> variables() const;
   /// For the others to end; if this rank `has_failed`, they get a few seconds. Says which failed.
   std::string wait(bool has_failed);
 
@@ -47,6 +50,7 @@ class LocalRanks {
   std::string failure_;
   std::filesystem::path scratch_;
   pid_t process_;
+  int count_;
   int threads_ = 0;
 };
 

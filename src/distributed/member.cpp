@@ -40,7 +40,8 @@ void Member::adopt(const std::weak_ptr<Spread>& owner, const Sink::Take& take) {
     if (!alive) return;
     const Unobserved unobserved;
     const bool held = holds_back();
-    add_gradient((given.is_sparse() ? given.to_dense() : given).clone(c10::MemoryFormat::Contiguous));
+    add_gradient(
+        (given.is_sparse() ? given.to_dense() : given).clone(c10::MemoryFormat::Contiguous));
     if (held) hold_back();
     if (!alive->is_in_pass()) run_hooks_if_added();
   });
@@ -156,8 +157,8 @@ void Member::hold_back() {
 
 bool Member::holds_back() {
   if (!token_.defined()) return false;
-  const bool is_cleared = !token_.is_same(gradient()) || (version_of(token_) != token_version_ &&
-                                                          !token_.any().item<bool>());
+  const bool is_cleared = !token_.is_same(gradient()) ||
+                          (version_of(token_) != token_version_ && !token_.any().item<bool>());
   if (is_cleared) {
     token_.reset();
     unsent_.reset();

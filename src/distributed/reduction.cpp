@@ -28,7 +28,8 @@ Reduction::Reduction(Group& group, std::vector<Item> items)
     const c10::ScalarType dtype = member.compute_dtype();
     for (const int peer : group.peers()) {
       if (items_[i].senders[peer])
-        messages.push_back(Message::from(peer, received_[i].emplace_back(like_slice(member, dtype))));
+        messages.push_back(
+            Message::from(peer, received_[i].emplace_back(like_slice(member, dtype))));
     }
     if (!items_[i].senders[group.rank()]) continue;
     at::Tensor whole = member.take_unsent();

@@ -15,9 +15,9 @@ Shards::Shards(std::shared_ptr<Group> group, const std::vector<Parameter>& param
   std::string lines = str("keep_gathered=", keep_gathered, "\n");
   std::vector<int> holders(parameters.size());
   for (const Unit& unit : units) {
-    lines += str("a unit of ", unit.holds.size(), " parameters",
-                 unit.holds.empty() ? "" : str(" from '", parameters[unit.holds[0]].name, "' on"),
-                 "\n");
+    lines +=
+        str("a unit of ", unit.holds.size(), " parameters",
+            unit.holds.empty() ? "" : str(" from '", parameters[unit.holds[0]].name, "' on"), "\n");
     std::map<std::pair<c10::ScalarType, c10::ScalarType>, std::vector<int>> by_type;
     for (const int i : unit.holds) {
       holders[i] = static_cast<int>(holdings_.size());
@@ -112,10 +112,9 @@ void Shards::enter(int unit) {
   const Holding& holding = holdings_.at(unit);
   const auto is_pinned = [](const Member* member) { return member->is_pinned(); };
   // A root without parameters of its own still has its children's to prefetch.
-  const bool gathers = unit == 0 ? !std::ranges::all_of(members_, is_pinned)
-                                 : !std::ranges::all_of(holding.uses, [&](int i) {
-                                     return is_pinned(members_[i]);
-                                   });
+  const bool gathers =
+      unit == 0 ? !std::ranges::all_of(members_, is_pinned)
+                : !std::ranges::all_of(holding.uses, [&](int i) { return is_pinned(members_[i]); });
   const Call call{unit, gathers, gathers && c10::GradMode::is_enabled()};
   if (!gathers) return calls_.push_back(call);
 
@@ -199,7 +198,8 @@ void Shards::pin(const std::vector<int>& parameters, const std::string& what) {
   }
   const auto wholes = missing.empty() ? std::vector<at::Tensor>() : gather(*group_, what, missing);
   auto whole = wholes.begin();
-  for (const int i : parameters) members_[i]->pin(members_[i]->is_pinned() ? at::Tensor() : *whole++);
+  for (const int i : parameters)
+    members_[i]->pin(members_[i]->is_pinned() ? at::Tensor() : *whole++);
 }
 
 void Shards::unpin(const std::vector<int>& parameters, const std::string& what, Keep keep) {

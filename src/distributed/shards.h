@@ -91,9 +91,9 @@ class Shards final : public Spread {
   std::deque<Holding> holdings_;
   std::vector<Member*> members_;  // By parameter.
   Tape tape_;
-  std::vector<Call> calls_;  // In progress.
-  int previous_ = -1;        // The unit that was called last.
-  int prefetched_ = -1;      // For the call that is expected next.
+  std::vector<Call> calls_;                    // In progress.
+  int previous_ = -1;                          // The unit that was called last.
+  int prefetched_ = -1;                        // For the call that is expected next.
   std::vector<std::shared_ptr<Pass>> passes_;  // A reentrant checkpoint nests them.
   int foreign_pass_ = -1;                      // One that has nothing to do with this model.
   std::optional<Reduction> reduction_;

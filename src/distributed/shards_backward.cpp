@@ -105,7 +105,8 @@ void Shards::step_out(Pass& pass) {
   record();
   for (const int unit : units) {
     const bool is_done = pass.last_step[unit] == step;
-    if (is_done || (!keep_gathered_ && !std::ranges::binary_search(*pass.steps[step + 1].second, unit)))
+    if (is_done ||
+        (!keep_gathered_ && !std::ranges::binary_search(*pass.steps[step + 1].second, unit)))
       free(unit);
     if (is_done && pass.sends) reduce(unit, pass.expected);
   }

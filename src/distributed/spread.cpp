@@ -14,8 +14,8 @@ Spread::Spread(std::shared_ptr<Group> group, const std::vector<Parameter>& param
                   !tensor.unsafeGetTensorImpl()->is_python_dispatch(),
               "'", name, "' is not a plain dense tensor, so it cannot be spread over ranks");
       lines += strop::str("'", name, "' of ", tensor.scalar_type(), tensor.sizes(),
-                   compute != tensor.scalar_type() ? strop::str(" as ", compute) : "",
-                   tensor.requires_grad() ? "" : ", frozen", "\n");
+                          compute != tensor.scalar_type() ? strop::str(" as ", compute) : "",
+                          tensor.requires_grad() ? "" : ", frozen", "\n");
       if (tensor.is_meta() || tensor.numel() == 0) continue;
       const auto [owner, is_new] = owners.emplace(tensor.const_data_ptr(), &name);
       require(is_new, "'", name, "' and '", *owner->second,
@@ -32,10 +32,11 @@ void Spread::follow_pass(std::function<void()> finish, std::function<void()> aba
     const std::scoped_lock lock(self->mutex_);
     step();
   };
-  const std::shared_ptr<bool> is_finished(new bool(false), [run, abandon = std::move(abandon)](const bool* flag) {
-    const std::unique_ptr<const bool> owned(flag);
-    if (!*flag) run(abandon);
-  });
+  const std::shared_ptr<bool> is_finished(new bool(false),
+                                          [run, abandon = std::move(abandon)](const bool* flag) {
+                                            const std::unique_ptr<const bool> owned(flag);
+                                            if (!*flag) run(abandon);
+                                          });
   current_pass::at_end([run, is_finished, finish = std::move(finish)] {
     run(finish);
     *is_finished = true;

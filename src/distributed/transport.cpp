@@ -1,6 +1,5 @@
 #include "distributed/transport.h"
 
-#define USE_C10D_GLOO
 #include <random>
 #include <thread>
 #include <torch/csrc/distributed/c10d/FileStore.hpp>

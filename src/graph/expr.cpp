@@ -39,6 +39,8 @@ Number whole(double x) {
   return static_cast<I>(x);
 }
 
+}  // namespace
+
 /// `integer` is used if there is one and all the operands are integers. An arity of 0 folds any
 /// number of operands; operators of one operand ignore the second.
 struct Operator {
@@ -47,6 +49,8 @@ struct Operator {
   Number (*integer)(I, I);
   Number (*real)(double, double);
 };
+
+namespace {
 
 // clang-format off
 constexpr auto kOperators = std::to_array<Operator>({

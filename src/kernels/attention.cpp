@@ -233,17 +233,28 @@ int64_t scratch_bytes(int64_t depth, int64_t value_depth, int64_t keys) {
          static_cast<int64_t>(sizeof(float));
 }
 
-void attend_all(const Attention& p, const Team& team) {
-  // Heads are cut into spans of queries, so that a few long heads can occupy many threads.
-  constexpr int64_t kSpan = 4 * kPanelWidth;
-  const int64_t spans = ceil_div(p.queries, kSpan);
-  const int64_t heads = p.batch * p.heads;
-  const double cycles = static_cast<double>(std::min(p.queries + 2, kSpan) * p.keys) *
-                        static_cast<double>(p.depth + p.value_depth + 20) / kLanes;
+/// The problem in which the positions of one packed sequence are all that there are.
+Attention narrowed(Attention p, int64_t item) {
+  for (Heads* each : {&p.q, &p.k, &p.v, &p.out})
+    *each = {each->first.from(p.spans.row(item), 0), 0, each->head_stride};
+  if (p.mask.first.data != nullptr)
+    p.mask.first = p.mask.first.from(p.spans.begin(item), p.spans.begin(item));
+  p.queries = p.keys = p.spans.count(item);
+  return p;
+}
+
+void attend_all(const Attention& all, const Team& team) {
+  // Heads are cut into runs of queries, so that a few long heads can occupy many threads.
+  constexpr int64_t kRun = 4 * kPanelWidth;
+  const int64_t runs = ceil_div(all.queries, kRun);
+  const int64_t heads = all.batch * all.heads;
+  const double cycles = static_cast<double>(std::min(all.queries + 2, kRun) * all.keys) *
+                        static_cast<double>(all.depth + all.value_depth + 20) / kLanes;
   const auto work = [&](int64_t task, const Team& member) HWY_ATTR {
-    const Head head = head_of(p, task / spans);
-    const int64_t begin = task % spans * kSpan;
-    const int64_t count = std::min(kSpan, p.queries - begin);
+    const Attention p = all.spans.table != nullptr ? narrowed(all, task / runs / all.heads) : all;
+    const Head head = head_of(p, task / runs);
+    const int64_t begin = task % runs * kRun;
+    const int64_t count = std::min(kRun, p.queries - begin);
     for_panels(count, [&](int64_t at, int64_t width) HWY_ATTR {
       if (count - at > std::max<int64_t>(kLanes / 4, 1) && p.keys > 0) {
         return QueryPanel(p, head, begin + at, width, member.scratch<float>()).run();
@@ -254,8 +265,8 @@ void attend_all(const Attention& p, const Team& team) {
     });
   };
   const Team alone(team.scratch<std::byte>());
-  (team.worth(cycles * static_cast<double>(heads * spans)) > 1 ? team : alone)
-      .parallel_for(heads * spans, work);
+  (team.worth(cycles * static_cast<double>(heads * runs)) > 1 ? team : alone)
+      .parallel_for(heads * runs, work);
 }
 
 }  // namespace

@@ -5,6 +5,7 @@
 #include "base/team.h"
 #include "kernels/matrix.h"
 #include "kernels/random.h"
+#include "kernels/spans.h"
 
 namespace strop::kernels {
 
@@ -42,6 +43,9 @@ struct Attention {
   /// the factor. Without `factors`, a shift is the logarithm of the sum of exp(score).
   float* shifts = nullptr;
   float* factors = nullptr;
+  /// Optional: q, k, v and `out` are packed, and a sequence's rows go on where the last one's end.
+  /// The mask is not packed.
+  Spans spans;
 };
 
 int64_t attention_scratch_bytes(int64_t depth, int64_t value_depth, int64_t keys);

@@ -2,6 +2,7 @@
 #include "kernels/attention_gradient.h"
 #include "ops/definitions.h"
 #include "ops/dropout.h"
+#include "ops/padding.h"
 
 namespace strop::ops {
 namespace {
@@ -70,17 +71,31 @@ struct Operands {
   std::array<Address, 2> statistics;
 };
 
-/// attention(...): any further results are the shifts and the factors of kernels::Attention.
+/// attention(..., spans): any further results are the shifts and the factors of kernels::Attention.
 void attend(Planning& p, const Node& node) {
   Operands in(p, node);
+  const SpansArgument spans(p, node);
+  if (spans.is_given()) {
+    require(in.sizes.queries == in.sizes.keys, "packed queries and keys must be as many");
+    for (Tensor* x : {&in.q, &in.k, &in.v}) {
+      if (x->sizes[0] > 1 && x->strides[0] != x->sizes[2] * x->strides[2])
+        *x = p.dense(*x, by_position());
+    }
+  }
   require(node.results.size() <= 3, "it has too many results");
   in.out = p.result(node.result(), by_position())
                .expect(DType::f32, in.each_query(in.sizes.value_depth));
   for (size_t i = 1; i < node.results.size(); ++i)
     in.statistics[i - 1] = p.result(node.results[i]).expect(DType::f32, in.each_query()).address;
   if (in.out.count() == 0 && node.results.size() == 1) return;
-  p.emit([in](const Call& call) { kernels::attend(in.placed(call), call.team); }, in.cycles(),
-         kernels::attention_scratch_bytes(in.sizes.depth, in.sizes.value_depth, in.sizes.keys));
+  p.emit(
+      [in, spans](const Call& call) {
+        kernels::Attention problem = in.placed(call);
+        problem.spans = spans.of(call, problem.batch, problem.keys);
+        kernels::attend(problem, call.team);
+      },
+      in.cycles(),
+      kernels::attention_scratch_bytes(in.sizes.depth, in.sizes.value_depth, in.sizes.keys));
 }
 
 /// attention_gradient(..., grad, out, statistics): of q, k and v. The last two are what `attention`

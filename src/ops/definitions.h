@@ -25,6 +25,7 @@ Definitions movement();
 Definitions narrow();
 Definitions normalisation();
 Definitions normalisation_gradients();
+Definitions padding();
 Definitions pooling();
 Definitions recurrence();
 Definitions reduction();

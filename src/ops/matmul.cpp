@@ -9,8 +9,8 @@
 namespace strop::ops {
 namespace {
 
-/// linear(x, weights, epilogues, packed): one result for each weight, which is depth x cols. The
-/// leading dimensions of `x` and of a result count rows; only their products have to agree.
+/// linear(x, weights, epilogues, packed, spans): one result for each weight, which is depth x cols.
+/// The leading dimensions of `x` and of a result count rows; only their products have to agree.
 /// `packed` is optional: for each weight, none or [the result of `pack_weight`, its precision].
 /// One more result, after a lone weight's, gets the sum of each row of `x`.
 void linear(Planning& p, const Node& node) {
@@ -39,7 +39,7 @@ void linear(Planning& p, const Node& node) {
     }
     products[product.precision].push_back(std::move(product));
   }
-  for (const auto& entry : products) emit_products(p, x, entry.second);
+  for (const auto& entry : products) emit_products(p, x, entry.second, SpansArgument(p, node));
 }
 
 /// matmul(a, b): a batch of products, with three dimensions on each side.

@@ -2,16 +2,18 @@
 #include "kernels/norm.h"
 #include "kernels/norm_gradients.h"
 #include "ops/definitions.h"
+#include "ops/padding.h"
 #include "ops/rows.h"
 
 namespace strop::ops {
 namespace {
 
-/// norm(x, addend, weight, bias, epsilon, centre): layer norm or, without `centre`, RMS norm of
-/// x + addend. The addend, weight and bias are optional. After the result may come two more, with
-/// each row's mean and the inverse of its deviation; and then one with the sum.
+/// norm(x, addend, weight, bias, epsilon, centre, spans): layer norm or, without `centre`, RMS norm
+/// of x + addend. The addend, weight and bias are optional. After the result may come two more,
+/// with each row's mean and the inverse of its deviation; and then one with the sum.
 void norm(Planning& p, const Node& node) {
-  const Rows in(p, p.read(node["x"]));
+  const SpansArgument spans(p, node);
+  const Rows in(p, spans.is_given() ? p.contiguous(p.read(node["x"])) : p.read(node["x"]));
   const Address addend = in.alike(p, node["addend"]);
   const Address weight = in.each_column(p, node["weight"]);
   const Address bias = in.each_column(p, node["bias"]);
@@ -27,9 +29,10 @@ void norm(Planning& p, const Node& node) {
       [=, rows = in.rows, cols = in.cols, x = in.x.address,
        epsilon = static_cast<float>(node["epsilon"].real()),
        centre = node["centre"].flag()](const Call& call) {
-        kernels::normalise({rows, cols, epsilon, centre, call.at<float>(x), call.at<float>(addend),
-                            call.at<float>(weight), call.at<float>(bias), call.at<float>(out),
-                            call.at<float>(sum), call.at<float>(means), call.at<float>(factors)},
+        kernels::normalise({spans.live(call, rows), cols, epsilon, centre, call.at<float>(x),
+                            call.at<float>(addend), call.at<float>(weight), call.at<float>(bias),
+                            call.at<float>(out), call.at<float>(sum), call.at<float>(means),
+                            call.at<float>(factors)},
                            call.team);
       },
       static_cast<double>(in.x.count()));

@@ -13,7 +13,7 @@ const Op& op_named(std::string_view name) {
     for (const auto file :
          {attention, checks, convolution, convolution_gradients, dropout, elementwise,
           feature_lists, indexing, lookup, matmul, movement, narrow, normalisation,
-          normalisation_gradients, pooling, recurrence, reduction, views}) {
+          normalisation_gradients, padding, pooling, recurrence, reduction, views}) {
       for (const auto& definition : file()) all.insert(definition);
     }
     return all;

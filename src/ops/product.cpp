@@ -8,7 +8,7 @@ namespace strop {
 namespace {
 
 void emit_narrow(Planning& planning, const Tensor& a, const std::vector<Product>& products,
-                 double cycles) {
+                 const SpansArgument& spans, double cycles) {
   const int64_t depth = a.sizes[1];
   const Precision precision = products[0].precision;
   require(depth <= kernels::kMaxNarrowDepth, "a depth of ", depth, " is too much for ",
@@ -23,8 +23,8 @@ void emit_narrow(Planning& planning, const Tensor& a, const std::vector<Product>
           factors[i] = {call.at<uint32_t>(products[i].packed.address), products[i].weight.sizes[1],
                         call.at<float>(products[i].out.address)};
         kernels::narrow_gemm(
-            precision, {call.at<float>(a.address), a.strides[0], 1}, a.sizes[0], depth,
-            std::span(factors).first(products.size()),
+            precision, {call.at<float>(a.address), a.strides[0], 1}, spans.live(call, a.sizes[0]),
+            depth, std::span(factors).first(products.size()),
             [&](size_t i, const kernels::Rectangle& area) {
               products[i].epilogue.apply(call, area);
             },
@@ -35,7 +35,8 @@ void emit_narrow(Planning& planning, const Tensor& a, const std::vector<Product>
 
 }  // namespace
 
-void emit_products(Planning& planning, const Tensor& x, const std::vector<Product>& products) {
+void emit_products(Planning& planning, const Tensor& x, const std::vector<Product>& products,
+                   const SpansArgument& spans) {
   require(x.rank() >= 1 && !products.empty() && products.size() <= kMaxProducts,
           "expected a matrix and 1 to ", kMaxProducts, " weights");
   const int64_t depth = x.sizes.back();
@@ -55,9 +56,9 @@ void emit_products(Planning& planning, const Tensor& x, const std::vector<Produc
     scratch = std::max(scratch, kernels::gemm_scratch_bytes(rows, depth, cols));
   }
   if (products[0].precision != Precision::full)
-    return emit_narrow(planning, planning.with_rows(a), products, cycles);
+    return emit_narrow(planning, planning.with_rows(a), products, spans, cycles);
   planning.emit(
-      [a, rows, depth, products](const Call& call) {
+      [a, rows, depth, products, spans](const Call& call) {
         std::array<kernels::Factor, kMaxProducts> factors;
         for (size_t i = 0; i < products.size(); ++i) {
           const Tensor& w = products[i].weight;
@@ -69,7 +70,7 @@ void emit_products(Planning& planning, const Tensor& x, const std::vector<Produc
                         call.at<float>(products[i].row_sums)};
         }
         kernels::gemm(
-            {call.at<float>(a.address), a.strides[0], a.strides[1]}, rows, depth,
+            {call.at<float>(a.address), a.strides[0], a.strides[1]}, spans.live(call, rows), depth,
             std::span(factors).first(products.size()),
             [&](size_t i, const kernels::Rectangle& area) {
               products[i].epilogue.apply(call, area);

@@ -4,6 +4,7 @@
 
 #include "ops/chain.h"
 #include "ops/narrow.h"
+#include "ops/padding.h"
 
 namespace strop {
 
@@ -21,6 +22,7 @@ inline constexpr size_t kMaxProducts = 8;
 
 /// Multiplies `x`, whose last dimension is the depth, by each weight, in one kernel. All have
 /// one precision.
-void emit_products(Planning& planning, const Tensor& x, const std::vector<Product>& products);
+void emit_products(Planning& planning, const Tensor& x, const std::vector<Product>& products,
+                   const SpansArgument& spans = {});
 
 }  // namespace strop

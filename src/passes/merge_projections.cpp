@@ -48,10 +48,9 @@ void merge(Graph& graph, const std::vector<Node*>& siblings) {
     types.push_back(sibling->result()->type);
   }
   const Node& first = *siblings.front();
-  Node& merged =
-      Builder(graph, &first)
-          .node("linear", {{"x", first["x"]}, {"weights", weights}, {"epilogues", epilogues}},
-                types);
+  Node& merged = Builder(graph, &first).node("linear", first.arguments(), types);
+  graph.set(merged, "weights", weights);
+  graph.set(merged, "epilogues", epilogues);
   for (const Value* input : merged.inputs()) {
     if (is_at_hand(input)) hoist(graph, input);
   }
@@ -68,7 +67,8 @@ void merge_projections(Graph& graph, Fusions& fusions) {
   std::unordered_map<const Value*, size_t> open;
   for (Node* node : graph.snapshot()) {
     if (node->op != "linear" || node->results.size() != 1) continue;
-    const auto inputs = node->inputs();
+    auto inputs = node->inputs();
+    if (node->find("spans") != nullptr) std::erase(inputs, operand(node, "spans"));
     if (!std::all_of(inputs.begin() + 1, inputs.end(), is_at_hand)) continue;
     const auto [entry, is_new] = open.try_emplace(rows_of(*node), groups.size());
     if (is_new || groups[entry->second].size() == kMaxProducts) {

@@ -3,20 +3,25 @@
 
 namespace strop {
 
-Fusions optimise(Graph& graph, Purpose purpose) {
+Fusions optimise(Graph& graph, Purpose purpose, bool zeroes_padding) {
   using namespace passes;
   Fusions fusions;
+  const auto run = [&](std::initializer_list<void (*)(Graph&, Fusions&)> list) {
+    for (const auto pass : list) {
+      pass(graph, fusions);
+      remove_dead_code(graph, fusions);
+    }
+  };
   // Patterns are recognised while elementwise functions are still single nodes.
-  for (const auto pass :
-       {simplify, merge_common_subexpressions, fold_constants, merge_common_subexpressions,
-        recognise_norms, recognise_attention, simplify, share_key_heads, pool_embeddings,
-        fuse_interaction, fuse_cross_entropy, fuse_elementwise, fuse_epilogues, fuse_add_norm,
-        merge_projections}) {
-    pass(graph, fusions);
-    remove_dead_code(graph, fusions);
+  run({simplify, merge_common_subexpressions, fold_constants, merge_common_subexpressions,
+       recognise_norms, recognise_attention, simplify, share_key_heads, pool_embeddings,
+       fuse_interaction, fuse_cross_entropy});
+  if (purpose == Purpose::inference) {
+    run({drop_unread_rows, zeroes_padding ? zero_padding : skip_padding, simplify,
+         merge_common_subexpressions});
   }
-  (purpose == Purpose::inference ? loosen_lengths : fuse_bias_gradients)(graph, fusions);
-  remove_dead_code(graph, fusions);
+  run({fuse_elementwise, fuse_epilogues, fuse_add_norm, merge_projections,
+       purpose == Purpose::inference ? loosen_lengths : fuse_bias_gradients});
   verify(graph);
   return fusions;
 }

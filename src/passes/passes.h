@@ -17,8 +17,9 @@ enum class Purpose : uint8_t { inference, training };
 /// with the reason. Throws if the graph cannot be run faithfully.
 Fusions lower(Graph& graph, Purpose purpose = Purpose::inference);
 
-/// Runs all the passes below, on a lowered graph.
-Fusions optimise(Graph& graph, Purpose purpose = Purpose::inference);
+/// Runs all the passes below, on a lowered graph. If it `zeroes_padding`, results may have zeros at
+/// the positions that attention hides.
+Fusions optimise(Graph& graph, Purpose purpose = Purpose::inference, bool zeroes_padding = false);
 
 // Each pass has a file, which says what it matches. It may leave dead nodes behind.
 namespace passes {
@@ -31,6 +32,9 @@ void recognise_attention(Graph& graph, Fusions& fusions);
 void share_key_heads(Graph& graph, Fusions& fusions);
 void pool_embeddings(Graph& graph, Fusions& fusions);
 void fuse_interaction(Graph& graph, Fusions& fusions);
+void drop_unread_rows(Graph& graph, Fusions& fusions);
+void skip_padding(Graph& graph, Fusions& fusions);
+void zero_padding(Graph& graph, Fusions& fusions);
 void fuse_cross_entropy(Graph& graph, Fusions& fusions);
 void fuse_bias_gradients(Graph& graph, Fusions& fusions);
 void fuse_elementwise(Graph& graph, Fusions& fusions);

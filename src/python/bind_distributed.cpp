@@ -70,6 +70,7 @@ void bind_group(py::module_& module) {
   py::class_<LocalRanks>(module, "LocalRanks")
       .def(py::init<int, const std::string&, double>(), Waits())
       .def_property_readonly("threads", &LocalRanks::threads)
+      .def("variables", &LocalRanks::variables)
       .def("wait", &LocalRanks::wait, Waits());
   module.def("store_file", &store_file);
   module.def("prepare_to_join", &prepare_to_join);

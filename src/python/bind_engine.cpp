@@ -52,7 +52,7 @@ class Borrowed {
   std::unique_ptr<Invocation> invocation_;
 };
 
-const at::Tensor& tensor_of(const py::handle& object) {
+const at::Tensor& expect_tensor(const py::handle& object) {
   const at::Tensor* tensor = tensor_in(object.ptr());
   if (tensor == nullptr) throw py::type_error("expected a tensor");
   return *tensor;
@@ -179,13 +179,14 @@ void bind_engine(py::module_& module) {
              std::vector<std::pair<at::Tensor, Precision>> precisions;
              precisions.reserve(given.size());
              for (const auto& [parameter, name] : given)
-               precisions.emplace_back(tensor_of(parameter), precision_named(name));
+               precisions.emplace_back(expect_tensor(parameter), precision_named(name));
              self.set_precisions(precisions);
            })
       .def("has_narrowed",
            [](const Ledger& self, const py::handle& parameter) {
-             return self.has_narrowed(tensor_of(parameter));
+             return self.has_narrowed(expect_tensor(parameter));
            })
+      .def("set_zeroes_padding", &Ledger::set_zeroes_padding)
       .def("weight_bytes", &Ledger::weight_bytes)
       .def("executables",
            [](const Ledger& self) {

@@ -17,8 +17,9 @@ class Executable {
   /// Of a graph that has been through all that already.
   explicit Executable(Graph graph, Fusions fusions = {});
 
-  /// A copy that reads its weights in these precisions, one for each input.
-  Executable(const Executable& original, std::span<const Precision> precisions);
+  /// A copy that reads its weights in these precisions, one for each input; see `optimise` too.
+  Executable(const Executable& original, std::span<const Precision> precisions,
+             bool zeroes_padding = false);
 
   /// The inputs that it does read in fewer bits.
   const std::vector<size_t>& narrowed() const { return narrowed_; }
@@ -27,7 +28,12 @@ class Executable {
   PlanCache& plans() const { return plans_; }
 
  private:
+  Graph compiled(Graph graph, bool with_passes);
+  Graph varied(const Executable& original, std::span<const Precision> precisions,
+               bool zeroes_padding);
+
   Fusions fusions_;
+  std::optional<Graph> lowered_;  // From before the passes, if it has padding that could be zeroed.
   std::vector<size_t> narrowed_;
   Program program_;
   mutable PlanCache plans_;

@@ -1,6 +1,7 @@
 #include "torch/ledger.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace strop {
 namespace {
@@ -48,6 +49,10 @@ void Ledger::set_precisions(const std::vector<std::pair<at::Tensor, Precision>>&
     choices_[parameter.unsafeGetTensorImpl()] = {parameter, precision};
 }
 
+void Ledger::set_zeroes_padding(bool zeroes) {
+  if (std::exchange(zeroes_padding_, zeroes) != zeroes) variants_.clear();
+}
+
 bool Ledger::has_narrowed(const at::Tensor& parameter) const {
   const auto found = choices_.find(parameter.unsafeGetTensorImpl());
   return found != choices_.end() && found->second.is_used;
@@ -56,7 +61,7 @@ bool Ledger::has_narrowed(const at::Tensor& parameter) const {
 std::shared_ptr<const Executable> Ledger::variant(
     const std::shared_ptr<const Executable>& executable,
     std::span<const at::Tensor* const> inputs) {
-  if (choices_.empty()) return executable;
+  if (choices_.empty() && !zeroes_padding_) return executable;
   thread_local std::vector<Precision> precisions;
   precisions.clear();
   for (const at::Tensor* input : inputs) {
@@ -68,9 +73,9 @@ std::shared_ptr<const Executable> Ledger::variant(
   });
   if (known == variants_.end()) {
     std::erase_if(variants_, [](const Variant& each) { return each.original.expired(); });
-    known = variants_.insert(
-        variants_.end(),
-        {executable, precisions, std::make_shared<const Executable>(*executable, precisions)});
+    known = variants_.insert(variants_.end(), {executable, precisions,
+                                               std::make_shared<const Executable>(
+                                                   *executable, precisions, zeroes_padding_)});
   }
   for (const size_t input : known->executable->narrowed())
     choices_.at(inputs[input]->unsafeGetTensorImpl()).is_used = true;

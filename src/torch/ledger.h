@@ -35,6 +35,7 @@ class Ledger {
 
   /// From now on, these parameters are to be read in fewer bits, and no others.
   void set_precisions(const std::vector<std::pair<at::Tensor, Precision>>& precisions);
+  void set_zeroes_padding(bool zeroes);
   /// Whether a program has read this parameter so.
   bool has_narrowed(const at::Tensor& parameter) const;
   /// What to run in place of `executable` on these inputs, of which numbers are null.
@@ -61,6 +62,7 @@ class Ledger {
   };
 
   std::unordered_map<const c10::TensorImpl*, Choice> choices_;
+  bool zeroes_padding_ = false;
   std::vector<Variant> variants_;
   std::vector<std::weak_ptr<const Executable>> executables_;
   std::vector<Kept> kept_;

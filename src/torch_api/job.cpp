@@ -61,8 +61,8 @@ std::shared_ptr<Model> set_up(const std::shared_ptr<Group>& group, torch::nn::Mo
     model->numbers[outline.modules[model->units[i].module]] = i;
 
   if (sharding != nullptr && (group->size() > 1 || sharding->compute_dtype)) {
-    const auto shards = std::make_shared<distributed::Shards>(group, parameters, model->units, at::kCPU,
-                                                       sharding->keep_gathered);
+    const auto shards = std::make_shared<distributed::Shards>(group, parameters, model->units,
+                                                              at::kCPU, sharding->keep_gathered);
     for (int i = 0; i < std::ssize(parameters); ++i) shards->fill(i, parameters[i].tensor);
     shards->adopt();
     model->spread = shards;
@@ -173,8 +173,8 @@ Job::~Job() {
 
 void Job::launch() {
   if (rank_->joined) return;
-  rank_->launched =
-      std::make_unique<distributed::LocalRanks>(rank_->options.devices, ".", rank_->options.timeout_s);
+  rank_->launched = std::make_unique<distributed::LocalRanks>(rank_->options.devices, ".",
+                                                              rank_->options.timeout_s);
   if (rank_->launched->threads() > 0) at::set_num_threads(rank_->launched->threads());
   rank_->joined = Group::of_launch(rank_->options.timeout_s);
 }
@@ -222,7 +222,8 @@ double Job::clip_gradients(torch::optim::Optimizer& optimizer, double max_norm,
         (sharded(parameter) ? slices : whole).push_back(parameter.grad());
     }
   }
-  const auto norm = distributed::total_norm(*rank_->group(), slices, whole, norm_type).item<double>();
+  const auto norm =
+      distributed::total_norm(*rank_->group(), slices, whole, norm_type).item<double>();
   require(std::isfinite(norm), "the norm of the gradients is ", norm,
           ", so they cannot be clipped");
   slices.insert(slices.end(), whole.begin(), whole.end());

@@ -20,6 +20,13 @@ def trace(function, inputs, symbolic=False):
         return capture(torch.func.functionalize(graph))(*inputs) if mutates(graph) else graph
 
 
+def trace_gradients(function, inputs):
+    """For a function that calls autograd, which `functionalize` does not take."""
+    with _whole_ops.whole_resizes(), torch._dispatch.python.enable_python_dispatcher():
+        graph = make_fx(function, tracing_mode="fake", _allow_non_fake_inputs=True)(*inputs)
+    return trace(graph, inputs) if mutates(graph) else graph
+
+
 def mutates(graph):
     schemas = [node.target._schema for node in graph.graph.nodes if hasattr(node.target, "_schema")]
     return any(schema.is_mutable for schema in schemas)

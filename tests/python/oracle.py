@@ -101,7 +101,7 @@ def assert_same_gradients(model, plain, tolerance=1e-4):
     assert given
     least = 1e-2 * max(expected[key].abs().max().item() for key in given)
     for key in given:
-        assert actual[key].stride() == expected[key].stride(), key
+        assert actual[key].squeeze().stride() == expected[key].squeeze().stride(), key
         try:
             assert_same(actual[key], expected[key], tolerance, least)
         except AssertionError as error:

@@ -14,14 +14,14 @@ from torch import distributed as dist
 from torch import nn
 
 
-def _serve(function, rank, size, folder):
+def _serve(function, rank, size, folder, joins):
     try:
         torch.set_num_threads(1)
         torch.set_grad_enabled(True)
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-        store = dist.FileStore(f"{folder}/store", size)
-        limit = timedelta(seconds=120)
-        dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=limit)
+        if joins:
+            store, limit = dist.FileStore(f"{folder}/store", size), timedelta(seconds=120)
+            dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=limit)
         outcome = (function(rank), None)
     except BaseException:
         outcome = (None, traceback.format_exc())
@@ -29,11 +29,11 @@ def _serve(function, rank, size, folder):
     os._exit(0)
 
 
-def on_ranks(size, function, dying=()):
+def on_ranks(size, function, dying=(), joins=True):
     """Returns what `function(rank)` gives on each rank."""
     with tempfile.TemporaryDirectory() as folder:
         start = multiprocessing.get_context("fork").Process
-        ranks = [start(target=_serve, args=(function, k, size, folder)) for k in range(size)]
+        ranks = [start(target=_serve, args=(function, k, size, folder, joins)) for k in range(size)]
         try:
             for rank in ranks:
                 rank.start()

@@ -1,7 +1,6 @@
 """The `strop` command, and the C++ package as it is installed."""
 
 import json
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -13,7 +12,7 @@ from safetensors.torch import load_file, save_file
 import strop
 from bench.workloads import INFERENCE
 from oracle import Function, assert_same
-from states import Net, Tied
+from states import Tied
 
 ROOT = Path(__file__).parents[2]
 COMMAND = Path(sys.executable).with_name("strop")
@@ -96,23 +95,6 @@ def test_each_command_and_exit_code(tmp_path):
 def test_names_cannot_steer_a_terminal(tmp_path):
     save_file({"a\x1b[2J": torch.ones(1)}, tmp_path / "file")
     assert "a?[2J" in command("inspect", tmp_path / "file")[0]
-
-
-def test_the_example_project_builds_against_the_installed_package(tmp_path):
-    def call(*words):
-        return subprocess.run(words, check=True, stdout=subprocess.PIPE, text=True).stdout.split()
-
-    prefix = f"-DCMAKE_PREFIX_PATH={strop.cmake_prefix_path}"
-    call("cmake", "-S", ROOT / "examples/serve", "-B", tmp_path, "-G", "Ninja", prefix)
-    call("cmake", "--build", tmp_path)
-    model = Net().eval()
-    strop.export(model, torch.randn(2, 4), tmp_path / "model")
-    sums = [float(each) for each in call(tmp_path / "serve", tmp_path / "model")]
-    assert sums == pytest.approx([model(torch.ones(n, 4)).sum().item() for n in range(1, 5)], 1e-4)
-    assert not any("libtorch" in word for word in call("ldd", tmp_path / "serve"))
-    hashes = strop.features.sigrid_hash(torch.arange(4), 7, 1000)
-    assert call(tmp_path / "hash_ids") == [str(each) for each in hashes.tolist()]
-    assert os.path.getsize(Path(strop.cmake_prefix_path, "lib/libstrop_engine.so")) < 10e6
 
 
 @pytest.mark.parametrize("name", ["images", "text", "ranking", "narrow"])

@@ -87,6 +87,8 @@ def test_each_strategy_and_each_order_of_compile_trains_as_one_process(size, tmp
             check_job(job, Tied, path=path)
             more = [(compile_children, unchanged), (compile_in_place, unchanged)]
             for before, after in ORDERS + more * (size == 2 and strategy == "shard"):
+                if not {before, after} & {strop.compile, compile_children}:
+                    torch.compiler.reset()  # Its counters are those of the first instance.
                 model = check_job(job, small, before, after, path)
                 report = strop.explain(model)
                 assert report.engine_calls >= 6, (strategy, before, after, report)

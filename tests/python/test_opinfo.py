@@ -10,7 +10,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 import direct
-from oracle import assert_same
+from oracle import assert_same, weighted_sum
 from strop._native import native
 
 RULES = set(native.native_ops())
@@ -91,3 +91,48 @@ def test_matches_eager(op, dtype):
     assert compared > 0
     if dtype == torch.float32 and not LEFT_TO_TORCH.match(f"{op.name}-{op.variant_test_name}"):
         assert native_runs > 0
+
+
+DIFFERENTIATED = """
+    conv1d conv2d batch_norm instance_norm group_norm layer_norm max_pool2d avg_pool2d
+    adaptive_avg_pool2d interpolate embedding embedding_bag scaled_dot_product_attention softmax
+    log_softmax cross_entropy nll_loss mse_loss gelu silu mish elu softplus hardswish hardtanh
+    leaky_relu relu sigmoid tanh gather index_select select slice
+"""
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        pytest.param(op, id=f"{op.name}-{op.variant_test_name}")
+        for op in op_db
+        if op.name.removeprefix("nn.functional.") in DIFFERENTIATED.split()
+        and op.variant_test_name not in {"trilinear", "with_dtype", "without_cudnn"}
+    ],
+)
+@torch.enable_grad()
+def test_gradients_match_eager(op):
+    warnings.simplefilter("ignore")
+    native_runs = 0
+    samples = list(op.sample_inputs("cpu", torch.float32, requires_grad=True))
+    for sample in samples[:: len(samples) // 12 + 1]:
+        if any(map(sample.kwargs.get, ("dropout_p", "max_norm", "sparse"))):
+            continue
+        function, inputs = as_function(op, sample)
+        varied = [x.requires_grad for x in inputs]
+
+        def gradients(*tensors, function=function, varied=varied):
+            given = [x.clone().requires_grad_(v) for x, v in zip(tensors, varied, strict=True)]
+            leaves = list(itertools.compress(given, varied))
+            found = torch.autograd.grad(weighted_sum(function(*given)), leaves, allow_unused=True)
+            return [each for each in found if each is not None]
+
+        inputs = [x.detach() for x in inputs]
+        graph = direct.trace_gradients(gradients, inputs)
+        try:
+            results, left = direct.run(graph, inputs)
+            assert_same(results, gradients(*inputs), tolerance=1e-4, least=1e-1)
+        except Exception as error:
+            raise AssertionError(f"{sample.summary()}\n{graph.code}\n{error}") from error
+        native_runs += not left
+    assert native_runs > 0

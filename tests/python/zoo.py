@@ -209,8 +209,16 @@ def build(name):
 
 
 def for_training(name):
-    """In training mode, with nothing random left in it."""
+    """In training mode, with nothing random left in it.
+
+    Nor has it kinks. Among a million activations, rounding puts one on the other side of its kink,
+    and then eager's own gradients differ from those in float64 by a hundredth.
+    """
     model = build(name).train()
+    if name in ("resnet", "mobilenet_v2"):
+        for path, module in list(model.named_modules()):
+            if isinstance(module, nn.ReLU | nn.ReLU6):
+                model.set_submodule(path, nn.SiLU())
     for module in model.modules():
         for owner in (module, getattr(module, "config", module)):
             for key, value in vars(owner).items():

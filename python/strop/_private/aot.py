@@ -233,6 +233,12 @@ def traced_as(replacements: dict[OpOverload, Callable[..., Any] | None]) -> Iter
                 op._dispatch_cache.clear()
 
 
+def add_shape_rule(op: OpOverload, rule: Callable[..., Tensor]) -> None:
+    """For an op whose own rule is in C++, and so takes no symbolic sizes."""
+    op.py_kernels.setdefault(torch._C.DispatchKey.Meta, rule)
+    op._dispatch_cache.clear()
+
+
 @contextlib.contextmanager
 def unguarded_convolutions() -> Iterator[None]:
     """Tracing asks which of torch's convolutions would run, only to learn the result's strides.

@@ -35,7 +35,13 @@ def copy_tensors(tree: Any, with_gradients: bool = False) -> Any:
             x.detach().as_strided((extent,), (1,)).clone().as_strided(x.shape, x.stride()).detach()
         )
 
-    return tree_map_only(Tensor, lambda x: copies.setdefault(id(x), copy_of(x).requires_grad_(with_gradients and x.requires_grad)), tree)
+    return tree_map_only(
+        Tensor,
+        lambda x: copies.setdefault(
+            id(x), copy_of(x).requires_grad_(with_gradients and x.requires_grad)
+        ),
+        tree,
+    )
 
 
 def data_dependent_size() -> Any:

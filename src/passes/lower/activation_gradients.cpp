@@ -24,30 +24,30 @@ Value* if_between(Lowering& l, Value* x, Value* low, Value* high, Value* inside)
                           l.real(0)});
 }
 
-Value* silu(Lowering& l, Value* grad, Value* x) {
+Value* silu_gradient(Lowering& l, Value* grad, Value* x) {
   Value* s = l.call("sigmoid", {x});
   return times(l, times(l, grad, s), l.call("add", {l.real(1), times(l, x, one_minus(l, s))}));
 }
 
-Value* softplus(Lowering& l, Value* grad, Value* x) {
+Value* softplus_gradient(Lowering& l, Value* grad, Value* x) {
   Value* scaled = times(l, x, factor(l, "beta"));
   return l.call("where", {l.test("lt", factor(l, "threshold"), scaled), grad,
                           times(l, grad, l.call("sigmoid", {scaled}))});
 }
 
-Value* hardswish(Lowering& l, Value* grad, Value* x) {
+Value* hardswish_gradient(Lowering& l, Value* grad, Value* x) {
   Value* slope = l.call("add", {l.call("div", {x, l.real(3)}), l.real(0.5)});
   return zero_if(l, l.test("le", x, l.real(-3)),
                  l.call("where", {l.test("lt", x, l.real(3)), times(l, grad, slope), grad}));
 }
 
-Value* mish(Lowering& l, Value* grad, Value* x) {
+Value* mish_gradient(Lowering& l, Value* grad, Value* x) {
   Value* t = l.call("tanh", {l.call("log1p", {l.call("exp", {x})})});
   Value* inner = times(l, times(l, x, l.call("sigmoid", {x})), one_minus(l, times(l, t, t)));
   return times(l, grad, l.call("add", {t, inner}));
 }
 
-Results elu(Lowering& l) {
+Results elu_gradient(Lowering& l) {
   Value* x = l.floats("self_or_result");
   Value* height = times(l, factor(l, "alpha"), factor(l, "scale"));
   Value* curve = l.flag("is_result")
@@ -61,11 +61,11 @@ Results elu(Lowering& l) {
 }  // namespace
 
 void add_activation_gradients(Rules& rules) {
-  rules.add({"silu_backward"}, from_input(silu));
-  rules.add({"softplus_backward"}, from_input(softplus));
-  rules.add({"hardswish_backward"}, from_input(hardswish));
-  rules.add({"mish_backward"}, from_input(mish));
-  rules.add({"elu_backward"}, elu);
+  rules.add({"silu_backward"}, from_input(silu_gradient));
+  rules.add({"softplus_backward"}, from_input(softplus_gradient));
+  rules.add({"hardswish_backward"}, from_input(hardswish_gradient));
+  rules.add({"mish_backward"}, from_input(mish_gradient));
+  rules.add({"elu_backward"}, elu_gradient);
   rules.add({"threshold_backward"}, from_input([](Lowering& l, Value* grad, Value* x) {
               return zero_if(l, l.test("le", x, factor(l, "threshold")), grad);
             }));

@@ -100,6 +100,19 @@ Results weight_norm(Lowering& l) {
   return {l.call("mul", {v, l.call("div", {l.reshape(l.floats("g"), norm->sizes()), norm})}), norm};
 }
 
+Results weight_norm_gradient(Lowering& l) {
+  Value* v = l.floats("saved_v");
+  Value* grad = l.floats("grad_w");
+  Dims dims = natural_order(v->rank());
+  std::erase(dims, l.dim("dim", v->rank()));
+  Value* along = l.reduce("sum", l.call("mul", {grad, v}), dims);
+  Value* norm = l.reshape(l.floats("saved_norms"), along->sizes());
+  along = l.call("div", {along, norm});
+  Value* across = l.call("sub", {grad, l.call("mul", {v, l.call("div", {along, norm})})});
+  Value* gain = l.call("div", {l.reshape(l.floats("saved_g"), along->sizes()), norm});
+  return {l.call("mul", {across, gain}), along};
+}
+
 Results running_sum(Lowering& l) {
   Value* x = in_lane(l, in_result_type(l));
   const int64_t dim = l.dim("dim", x->rank());
@@ -121,6 +134,7 @@ void add_reductions(Rules& rules) {
   rules.add({"var", "std", "var_mean", "std_mean"}, variance);
   rules.add({"linalg_vector_norm"}, vector_norm);
   rules.add({"_weight_norm_interface"}, weight_norm);
+  rules.add({"_weight_norm_interface_backward"}, weight_norm_gradient);
   rules.add({"cumsum"}, running_sum);
 }
 

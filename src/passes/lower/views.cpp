@@ -63,6 +63,19 @@ Results restride(Lowering& l) {
                l.dtype(), l.sizes());
 }
 
+/// Only where all of the memory is written, as for the gradient of a view with other strides.
+Results write_by_strides(Lowering& l) {
+  l.ignore({"self", "size"});
+  Value* part = l.operand("src", l.dtype());
+  const Placement& placed = l.source().result()->placement();
+  require(product(part->sizes()) == product(l.sizes()) && placed.offset == 0 &&
+              (l["storage_offset"].none() || l["storage_offset"].expr() == 0),
+          "there is no kernel for a write to some of the memory");
+  return l.add("restride",
+               {{"x", part}, {"from", l["stride"]}, {"strides", placed.strides}, {"offset", 0}},
+               l.dtype(), l.sizes());
+}
+
 }  // namespace
 
 void add_views(Rules& rules) {
@@ -74,6 +87,7 @@ void add_views(Rules& rules) {
   rules.add({"split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes", "unbind"},
             split);
   rules.add({"as_strided", "unfold", "diagonal"}, restride);
+  rules.add({"as_strided_scatter"}, write_by_strides);
   rules.add({"t"}, [](Lowering& l) {
     return l.transpose(l.tensor("self"), 0, l.sizes().size() == 2 ? 1 : 0);
   });

@@ -1,0 +1,96 @@
+#include "passes/demands.h"
+
+#include <algorithm>
+
+#include "kernels/map.h"
+
+namespace strop {
+namespace {
+
+/// Whether the node works within the dimensions from `first` on.
+bool stays_inside(const Node& node, int64_t first) {
+  const auto is_inside = [&](int64_t dim) { return dim >= first; };
+  if (node.op == "linear" || node.op == "norm" || node.op == "softmax")
+    return is_inside(node.result()->rank() - 1);
+  if (node.op == "slice" || node.op == "concat") return is_inside(node["dim"].integer());
+  if (node.op == "reduce") return std::ranges::all_of(node["dims"].integers(), is_inside);
+  return node.op == "expand" || kernels::find_function(node.op) != nullptr;
+}
+
+}  // namespace
+
+Cut Cut::at(const Value* value, int64_t dim) {
+  const std::span sizes(value->sizes());
+  return {product(sizes.first(dim)), product(sizes.subspan(dim + 1))};
+}
+
+std::optional<int64_t> Cut::first_inner_dim(const Value* value) const {
+  for (int64_t dim = 1; dim <= value->rank(); ++dim) {
+    if (product(std::span(value->sizes()).subspan(dim)) == inner) return dim;
+  }
+  return std::nullopt;
+}
+
+std::vector<Reading> readings_of(const Node& node, const Cut& cut) {
+  // Integer arithmetic may fail at a position, and then has to.
+  if (node.results.size() != 1 || node.has_effects || node.result()->dtype() != DType::f32)
+    return {};
+  if (node.op == "reshape") return {{node["x"].value(), cut}};
+  const Shape& sizes = node.result()->sizes();
+  const auto first = cut.first_inner_dim(node.result());
+  if (!first || !stays_inside(node, *first)) return {};
+  const bool has_weights = node.op == "linear" || node.op == "norm";
+  const bool broadcasts = kernels::find_function(node.op) != nullptr;
+  std::vector<Reading> readings;
+  for (Value* input : node.inputs()) {
+    Shape own = input->sizes();
+    if (has_weights && !readings.empty()) {
+      readings.push_back({input});
+      continue;
+    }
+    if (own.size() < sizes.size() && broadcasts)
+      own.insert(own.begin(), sizes.size() - own.size(), 1);
+    if (own.size() != sizes.size()) return {};
+    const auto lead = std::span(own).first(*first);
+    if (std::ranges::equal(lead, std::span(sizes).first(*first))) {
+      readings.push_back({input, Cut{cut.outer, product(std::span(own).subspan(*first))}});
+    } else if (!broadcasts) {
+      return {};
+    } else if (product(lead) == 1) {
+      readings.push_back({input});
+    } else {
+      readings.push_back({input, cut, true});
+    }
+  }
+  return readings;
+}
+
+void Demands::add(const Value* value, const Part& part) {
+  std::optional<Part>& known = parts_.try_emplace(value, part).first->second;
+  if (known != part) known.reset();
+}
+
+void Demands::add(const std::vector<Reading>& readings, int positions) {
+  for (const Reading& reading : readings) {
+    if (reading.cut && !reading.is_broadcast) {
+      add(reading.value, {*reading.cut, positions});
+    } else {
+      add_whole(reading.value);
+    }
+  }
+}
+
+std::optional<Demands::Part> Demands::of(const Node& node) const {
+  if (node.results.size() != 1) return std::nullopt;
+  const auto found = parts_.find(node.result());
+  return found != parts_.end() ? found->second : std::nullopt;
+}
+
+Arguments with_inputs(const Node& node, const std::vector<Value*>& inputs) {
+  Arguments arguments = node.arguments();
+  auto next = inputs.begin();
+  for (auto& entry : arguments) entry.second.for_each<Value*>([&](Value*& x) { x = *next++; });
+  return arguments;
+}
+
+}  // namespace strop
