@@ -1,6 +1,12 @@
 import pytest
 import torch
 
+import ranks
+
+
+def pytest_collection_finish():
+    ranks.start_nursery()
+
 
 @pytest.fixture(autouse=True)
 def fresh_start():

@@ -1,4 +1,8 @@
-"""Runs a function on several real processes. They are forked, which saves importing torch again."""
+"""Runs a function on several real processes. They are forked, which saves importing torch again.
+
+Autograd does not work in the child of a process that has used it. So they come from a nursery,
+which is forked before any test has run.
+"""
 
 import contextlib
 import multiprocessing
@@ -9,6 +13,7 @@ import traceback
 from datetime import timedelta
 from pathlib import Path
 
+import cloudpickle
 import torch
 from torch import distributed as dist
 from torch import nn
@@ -29,8 +34,31 @@ def _serve(function, rank, size, folder, joins):
     os._exit(0)
 
 
+_pipes = []
+
+
+def start_nursery():
+    ours, theirs = multiprocessing.Pipe()
+    _pipes.append(ours)
+    if os.fork() == 0:
+        ours.close()
+        try:
+            while True:
+                theirs.send(_run(*pickle.loads(theirs.recv_bytes())))
+        finally:
+            os._exit(0)
+    theirs.close()
+
+
 def on_ranks(size, function, dying=(), joins=True):
     """Returns what `function(rank)` gives on each rank."""
+    _pipes[0].send_bytes(cloudpickle.dumps((size, function, dying, joins)))
+    results, errors = _pipes[0].recv()
+    assert not errors, "\n".join(errors)
+    return results
+
+
+def _run(size, function, dying, joins):
     with tempfile.TemporaryDirectory() as folder:
         start = multiprocessing.get_context("fork").Process
         ranks = [start(target=_serve, args=(function, k, size, folder, joins)) for k in range(size)]
@@ -49,8 +77,7 @@ def on_ranks(size, function, dying=(), joins=True):
                 errors += [f"rank {k}: {error}"] if error else []
             elif k not in dying:
                 errors.append(f"rank {k} ended with {rank.exitcode}")
-        assert not errors, "\n".join(errors)
-        return results
+        return results, errors
 
 
 class Block(nn.Module):

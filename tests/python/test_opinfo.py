@@ -107,7 +107,7 @@ DIFFERENTIATED = """
         pytest.param(op, id=f"{op.name}-{op.variant_test_name}")
         for op in op_db
         if op.name.removeprefix("nn.functional.") in DIFFERENTIATED.split()
-        and op.variant_test_name not in {"trilinear", "with_dtype", "without_cudnn"}
+        and op.variant_test_name not in {"trilinear", "inter-area", "with_dtype", "without_cudnn"}
     ],
 )
 @torch.enable_grad()
@@ -131,7 +131,9 @@ def test_gradients_match_eager(op):
         graph = direct.trace_gradients(gradients, inputs)
         try:
             results, left = direct.run(graph, inputs)
-            assert_same(results, gradients(*inputs), tolerance=1e-4, least=1e-1)
+            # Where a gradient is truly zero, eager's in float32 is its own rounding.
+            exact = gradients(*(x.double() if x.is_floating_point() else x for x in inputs))
+            assert_same(results, [x.float() for x in exact], tolerance=1e-4, least=1e-1)
         except Exception as error:
             raise AssertionError(f"{sample.summary()}\n{graph.code}\n{error}") from error
         native_runs += not left

@@ -14,6 +14,10 @@ using I = int64_t;
 
 double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
 double truth(bool value) { return value ? 1 : 0; }
+double gelu_tanh_slope(double x) {
+  const double t = std::tanh(0.7978845608028654 * (x + 0.044715 * x * x * x));
+  return (1 + t + x * (1 - t * t) * 0.7978845608028654 * (1 + 0.134145 * x * x)) / 2;
+}
 
 #define REAL(name, expression)                                                                     \
   {name,                                                                                           \
@@ -54,6 +58,8 @@ auto real_references() {
       REAL("silu", a * sigmoid(a)),
       REAL("gelu_erf", a * (1 + std::erf(a * std::sqrt(0.5))) / 2),
       REAL("gelu_tanh", a * (1 + std::tanh(0.7978845608028654 * (a + 0.044715 * a * a * a))) / 2),
+      REAL("gelu_erf_slope", (1 + std::erf(a * std::sqrt(0.5))) / 2 + a * std::exp(-a * a / 2) * 0.3989422804014327),
+      REAL("gelu_tanh_slope", gelu_tanh_slope(a)),
       REAL("add", a + b),
       REAL("sub", a - b),
       REAL("mul", a * b),
