@@ -10,7 +10,7 @@ INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 PACKAGES := g++ cmake ninja-build ccache git python3-dev python3-venv libhwy-dev libgtest-dev \
 	nlohmann-json3-dev libcli11-dev libdeflate-dev iproute2
 SOURCES := $(shell find src include cmake -type f) CMakeLists.txt pyproject.toml
-CXX_FILES := $(shell find src include examples tests -name '*.cpp' -o -name '*.h')
+CXX_FILES := $(shell find src include examples tests bench -name '*.cpp' -o -name '*.h')
 
 # Lets checkouts in different folders share compiled objects.
 export CCACHE_BASEDIR := $(CURDIR)
@@ -81,7 +81,7 @@ lint: setup .venv/group-lint
 	clang-format-$(LLVM) --dry-run --Werror $(CXX_FILES)
 	run-clang-tidy-$(LLVM) -quiet -p build/python -extra-arg=-DHWY_COMPILE_ONLY_STATIC \
 		-extra-arg=-Wno-error -extra-arg=-idirafter$$(g++ -print-file-name=include) \
-		'$(CURDIR)/(src|tests|examples|build/python/.*Unity)/'
+		'$(CURDIR)/(src|tests|examples|bench|build/python/.*Unity)/'
 
 format: .venv/group-lint
 	$(BIN)/ruff check --fix-only --quiet .

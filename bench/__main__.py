@@ -4,15 +4,18 @@ Columns:
   Median, p50   the median over rounds of a round's median latency
   Spread        the interquartile range of the rounds' medians, relative to the median
   First result  from the built eager model to the first output; imports excluded, caches cold
-  Peak RSS      of the contestant's process, including torch, the eager model and conversion,
-                but not the compilers that it starts
+  Peak          the process's resident memory above its imports, with the eager model and the
+                conversion, but without the compilers that it starts
   Max error     the largest difference from eager, relative to the output's largest value
+
+A share of a peak is above 100% where Strop skips some of eager's work, or weights fit in a cache.
 """
 
 import argparse
 import os
 from pathlib import Path
 
+from bench import limits
 from bench.contestants import CONTESTANTS
 from bench.job import Setup
 from bench.race import race
@@ -65,12 +68,15 @@ def main() -> None:
     contestants = [CONTESTANTS[name] for name in args.only]
     machine = Machine.describe(args.threads)
     print(machine.markdown(), flush=True)
-    tables = []
+    peak, tables = limits.of_machine(args.threads), []
+    print(f"Peaks: {peak.flops / 1e9:.0f} GFLOP/s, {peak.bytes / 1e9:.1f} GB/s", flush=True)
     for name in args.workloads:
+        work = limits.of_workload(args.known[name])
+        shares = limits.Amounts(work.flops / peak.flops, work.bytes / peak.bytes)
         for callers in args.callers or [None]:
             setup = Setup(args.threads, callers or 1)
             results = race(args.known[name], contestants, setup, args.rounds, args.seconds)
-            tables.append(Table(name, callers, results))
+            tables.append(Table(name, callers, results, shares))
             print(f"\n{tables[-1].markdown()}", flush=True)
             if args.json:  # After every race, so that an interrupted run keeps what it measured.
                 args.json.write_text(to_json(machine, tables))

@@ -5,7 +5,6 @@ the process's peak over the model's own, the pages of mapped files included.
 """
 
 import os
-import re
 import statistics
 import sys
 import tempfile
@@ -18,14 +17,9 @@ import torch
 from torch import nn
 
 import strop
+from bench.runner import memory
 
 ROUNDS = 5
-
-
-def memory(field: str) -> int:
-    found = re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())
-    assert found is not None
-    return int(found[1]) * 1024
 
 
 def race(contestants: dict[str, Callable[[], object]]) -> None:

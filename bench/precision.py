@@ -36,10 +36,15 @@ class Embedder(nn.Module):
         return nn.functional.normalize((hidden * mask.unsqueeze(-1)).sum(1))
 
 
-def batches(size: int, count: int) -> list[tuple[Tensor, Tensor]]:
+def real_sentences() -> list[str]:
     text = " ".join(" ".join(pydoc_data.topics.topics.values()).split())
     sentences = sorted(set(re.findall(r"(?<=\. )[A-Z][\w ,’'()-]{15,400}\.(?= )", text)))  # noqa: RUF001
     random.Random(0).shuffle(sentences)
+    return sentences
+
+
+def batches(size: int, count: int) -> list[tuple[Tensor, Tensor]]:
+    sentences = real_sentences()
     tokenize = AutoTokenizer.from_pretrained(NAME)
     tokens = [
         tokenize(sentences[i * size :][:size], padding=True, return_tensors="pt")

@@ -5,12 +5,13 @@ import math
 import platform
 import re
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, astuple, dataclass
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from bench.contestants import STROP
+from bench.limits import Amounts
 from bench.race import Result
 from bench.stats import Lead, Summary, lead
 
@@ -29,7 +30,7 @@ THROUGHPUT: Columns = {
 }
 COSTS: Columns = {
     "First result (s)": lambda result, _: f"{result.first_result_s:.2f}",
-    "Peak RSS (MiB)": lambda result, _: f"{(result.peak_bytes or 0) / 2**20:.0f}",
+    "Peak (MiB)": lambda result, _: f"{(result.peak_bytes or 0) / 2**20:.0f}",
     "Max error": lambda result, _: f"{result.max_error:.1e}",
 }
 
@@ -59,6 +60,7 @@ class Table:
     workload: str
     callers: int | None
     results: dict[str, Result]
+    shares: Amounts | None = None  # Of the machine's peaks, if a call took one second.
 
     def ranking(self) -> dict[str, Summary]:
         """The contestants that finished with the right values, fastest first."""
@@ -84,6 +86,12 @@ class Table:
             for name, result in self.results.items()
             if result.failure
         ]
+        if self.shares and not self.callers and (own := self.ranking().get(STROP)):
+            fma, reading = (share / own.median_s for share in astuple(self.shares))
+            notes.append(
+                f"- {STROP} does eager's products at {fma:.0%} of the FMA peak, and reads weights "
+                f"at {reading:.0%} of the bandwidth"
+            )
         if ahead := self.strop_lead():
             notes.append(
                 f"- **{STROP} runs at {ahead.ratio:.2f}x the speed of {ahead.peer}**, the fastest "

@@ -24,7 +24,7 @@ class Runner:
         torch.set_num_threads(job.setup.threads)
         for module in job.contestant.imports:
             importlib.import_module(module)
-        self._job = job
+        self._job, self._imported = job, memory("VmRSS")
         self._model, self._inputs = job.workload.build(for_strop=job.contestant.name == "strop")
 
     def prepare(self) -> tuple[float, list[Values]]:
@@ -50,8 +50,11 @@ class Runner:
 
     def peak_bytes(self) -> int:
         # Not getrusage: its ru_maxrss starts at the parent's size and survives exec.
-        status = Path("/proc/self/status").read_text()
-        return int(re.findall(r"VmHWM:\s*(\d+) kB", status)[0]) * 1024
+        return memory("VmHWM") - self._imported
+
+
+def memory(field: str) -> int:
+    return int(re.findall(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[0]) * 1024
 
 
 def serve(parent: Connection) -> None:

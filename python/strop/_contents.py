@@ -54,7 +54,8 @@ class Contents:
         )
 
     def encode_all(self) -> tuple[dict[str, str], dict[str, Tensor]]:
-        texts, constants = {}, {}
+        texts = {}
+        constants: dict[str, Tensor] = {}
         for key in self.programs:
             texts[key], own = self.encode(key)
             constants |= own

@@ -48,7 +48,7 @@ def _room_for_factors(seed: Tensor, size: list[int], rate: float) -> Tensor:
 
 @torch.library.impl(_library, "dropout_factors", "CPU")
 def _factors(seed: Tensor, size: list[int], rate: float) -> Tensor:
-    factors = _room_for_factors(seed, size, rate)
+    factors: Tensor = _room_for_factors(seed, size, rate)
     native.fill_dropout_factors(factors, int(seed), rate)
     return factors
 

@@ -72,7 +72,9 @@ class _Walk:
         if self._init is None:
             own = _private.own_initialiser(module)
             outer = map(_private.initialiser_of_parts, reversed(lineage))
-            steps = [own and (lambda _: own()), next(filter(None, outer), None)]
+            steps = [next(filter(None, outer), None)]
+            if own is not None:
+                steps.insert(0, lambda _: own())
         try:
             for table, name, tensor in slots:
                 table[name] = real.get(id(tensor), self._idle[id(tensor)])

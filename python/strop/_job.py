@@ -172,12 +172,12 @@ class Job:
 
     @contextlib.contextmanager
     def init_module(self, empty_init: bool | None = None) -> Iterator[None]:
-        """Builds modules on the device. With `empty_init`, `setup` gives parameters their values."""
+        """Builds modules on the device. With `empty_init`, it is `setup` that fills parameters."""
         with contextlib.ExitStack() as stack:
             if self._device_type != "cpu":
                 stack.enter_context(self.device)
             if empty_init:
-                register = nn.modules.module.register_module_parameter_registration_hook
+                register: Any = nn.modules.module.register_module_parameter_registration_hook
                 stack.enter_context(register(_parameter_on_meta))
             yield
 

@@ -42,5 +42,5 @@ def mapped(value: Any, change: Callable[[Any], Any], kind: Any = Tensor) -> Any:
         if isinstance(value, MutableMapping | list):
             value[key] = item
         else:
-            object.__setattr__(value, key, item)
+            object.__setattr__(value, str(key), item)
     return value

@@ -38,7 +38,7 @@ def _trained(optimizer: optim.Optimizer, group: dict[str, Any], pieces: list[int
     parameters = [nn.Parameter(x.reshape(shape).clone()) for x in start.split(pieces)]
     accepted = inspect.signature(type(optimizer)).parameters
     given = {key: value for key, value in optimizer.defaults.items() if key in accepted}
-    twin: Any = type(optimizer)(parameters, **given)  # type: ignore[call-arg]
+    twin: Any = type(optimizer)(parameters, **given)
     options = twin.param_groups[0]
     options |= {key: x for key, x in group.items() if isinstance(x, bool) and key in options}
     if options.get("lr") is not None:
@@ -48,7 +48,7 @@ def _trained(optimizer: optim.Optimizer, group: dict[str, Any], pieces: list[int
         for parameter, piece in zip(parameters, gradient.split(pieces), strict=True):
             parameter.grad = piece.reshape(shape).clone()
         twin.step()
-    return torch.cat([p.detach().flatten() for p in parameters]) - start
+    return torch.cat([p.detach().flatten() for p in parameters]).sub(start)
 
 
 def _needs_shapes(optimizer: optim.Optimizer) -> bool:

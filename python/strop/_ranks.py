@@ -58,7 +58,8 @@ def launch(count: int, timeout: float) -> None:
 
 def _join(device: torch.device, timeout: float) -> None:
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    limit, store = timedelta(seconds=timeout), None
+    limit = timedelta(seconds=timeout)
+    store: dist.Store
     backend = "gloo"
     if device.type != "cpu":
         backend = f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"
@@ -98,6 +99,7 @@ def group_of(process_group: Any, device: torch.device, timeout: Timeout) -> nati
         _join(device, limit)
     if not dist.is_initialized():
         return native.Group()
+    control: Any
     data = control = process_group or dist.group.WORLD
     if not isinstance(data, dist.ProcessGroup):
         raise TypeError(f"group must be a process group that has this rank, not {process_group!r}")

@@ -33,7 +33,7 @@ class Spread:
     pinned: int = 0  # How many `gathered` contexts are open.
     wholly_pinned: bool = False
     lists_slices: set[int] = field(default_factory=set)  # Modules, while a checkpoint is made.
-    again: Callable[[nn.Module], object] | None = None  # Shards the model anew.
+    again: Callable[..., object] | None = None  # Shards the model anew.
     depth: int = 0
 
     def __post_init__(self) -> None:
@@ -103,7 +103,7 @@ class StandIn:
 
     def __init__(self, module: nn.Module, name: str, spread: Spread) -> None:
         self.module, self.spread = weakref.ref(module), spread
-        self.__func__ = getattr(type(module), name, None)
+        self.__func__: Any = getattr(type(module), name, None)
         vars(module)[name] = self
         if name != "__getstate__":
             _Copying(module, "__getstate__", spread)
@@ -111,7 +111,7 @@ class StandIn:
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         """For modules that copy their attributes themselves."""
         self.check_whole()
-        return functools.partial(self.__func__, memo[id(self.module())])  # type: ignore[arg-type]
+        return functools.partial(self.__func__, memo[id(self.module())])
 
     def check_whole(self) -> None:
         module: Any = self.module()
@@ -130,7 +130,7 @@ class _Copying(StandIn):
 
     def __call__(self) -> Any:
         self.check_whole()
-        state = self.__func__(self.module())  # type: ignore[misc]
+        state = self.__func__(self.module())
         return {key: value for key, value in state.items() if not isinstance(value, StandIn)}
 
 

@@ -209,8 +209,8 @@ class Translation:
 
 
 def _mend_statistics(node: fx.Node) -> None:
-    """On the CPU a norm's statistics have its weight's dtype, and tracing gives them its input's."""
-    aten = torch.ops.aten
+    """On the CPU a norm's statistics have its weight's dtype, where tracing gives its input's."""
+    aten: Any = torch.ops.aten
     place = {aten.native_layer_norm.default: 2, aten.native_group_norm.default: 1}.get(node.target)
     if place is not None and isinstance(weight := node.args[place], fx.Node):
         (result, *statistics), dtype = node.meta["val"], weight.meta["val"].dtype

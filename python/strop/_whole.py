@@ -66,7 +66,7 @@ class _Loading(StandIn):
         numbers = self.spread.numbers_in(module, recurse=False)
         facts = {**facts, "assign_to_params_buffers": False}  # It would drop the sharded ones.
         with _pinned(self.spread, numbers, "load_state_dict()", native.Keep.own):
-            self.__func__(module, state, prefix, facts, *reports)  # type: ignore[misc]
+            self.__func__(module, state, prefix, facts, *reports)
 
 
 def serve_state_dicts(root: nn.Module, spread: Spread) -> None:

@@ -156,7 +156,53 @@ void stream_activations(const Part& part, float* packed) {
   }
 }
 
-enum class Method : uint8_t { dots, combine, weights, activations };
+/// For a few dozen rows, and weights stored one input to a row, as GPT-2's are. So few rows would
+/// not pay for packing as a step of its own. The first tile packs each panel as it reads it, the
+/// other tiles find it in the nearest cache, and they fetch the panel after the next.
+void stream_panels(const Part& part, float* panel) {
+  // A panel takes 18 KiB at most, and a block's results stay in the second-level cache.
+  constexpr int64_t kDeepest = 96;
+  constexpr int64_t kWidest = 1536;
+  const auto [first_row, rows, first_col, all_cols] = part.area;
+  const Matrix b = part.factor.b;
+  const int64_t stride = part.factor.out_stride;
+  const int64_t widest = round_up(ceil_div(all_cols, ceil_div(all_cols, kWidest)), kGroup);
+  const int64_t deepest = ceil_div(part.depth, ceil_div(part.depth, kDeepest));
+  Tile tile;
+  for (int64_t col = first_col, end = first_col + all_cols; col < end; col += widest) {
+    const int64_t cols = std::min(widest, end - col);
+    for (int64_t k = 0; k < part.depth; k += deepest) {
+      tile.depth = std::min(deepest, part.depth - k);
+      tile.accumulate = k > 0;
+      const Matrix next = k + deepest < part.depth ? b.from(k + deepest, col)
+                                                   : b.from(0, std::min(col + cols, end - 1));
+      for_panels(cols, [&](int64_t at, int64_t width) HWY_ATTR {
+        const bool packs = width == kPanelWidth && cols - at >= width && rows >= kTileRows;
+        if (!packs)
+          pack_panel(b.from(k, col + at), tile.depth, std::min(width, cols - at), width, panel);
+        for (int64_t r = 0; r < rows; r += kTileRows) {
+          // A tile fetches a cache line from each row. The first has enough to load.
+          const int64_t line = (r / kTileRows - int64_t{rows > 3 * kTileRows}) * kGroup;
+          const int64_t wanted = at + std::max(2 * kPanelWidth, 4 * kGroup) + line;
+          tile.ahead = line < 0 || line >= kPanelWidth ? nullptr
+                       : wanted < cols                 ? b.at(k, col + wanted)
+                                                       : next.at(0, (wanted - cols) % cols);
+          tile.ahead_step = tile.ahead != nullptr ? b.row_stride * 4 : 0;
+          tile.aim(part.a.from(first_row + r, k), rows - r);
+          float* out = part.out(first_row + r, col + at);
+          if (r == 0 && packs) {
+            multiply_vectors<kPanelVectors, true>(tile, panel, out, stride, b.from(k, col + at));
+          } else {
+            multiply(tile, panel, width, out, stride, rows - r, cols - at);
+          }
+        }
+      });
+    }
+    part.finished({first_row, rows, col, cols});
+  }
+}
+
+enum class Method : uint8_t { dots, combine, panels, weights, activations };
 
 Method choose(Matrix a, int64_t rows, int64_t depth, const Factor& factor) {
   const bool output_rows = factor.b.row_stride == 1;
@@ -166,7 +212,10 @@ Method choose(Matrix a, int64_t rows, int64_t depth, const Factor& factor) {
       (factor.cols <= 4 || rows <= std::max<int64_t>(kLanes / 2, 1))) {
     return Method::dots;
   }
-  if (factor.b.col_stride == 1) return rows <= 3 ? Method::combine : Method::activations;
+  if (factor.b.col_stride == 1) {
+    const bool is_short = rows > 2 * kTileRows && rows <= 128 && a.col_stride == 1;
+    return rows <= 3 ? Method::combine : is_short ? Method::panels : Method::activations;
+  }
   // Streaming the weights transposes the activations and the result; the classic order transposes
   // the weights. Take the one that moves less.
   const bool few_rows =
@@ -222,6 +271,10 @@ void multiply_area(Matrix a, int64_t all_rows, int64_t depth, std::span<const Fa
         }
         packed = true;
         stream_weights(part, scratch);
+        break;
+      case Method::panels:
+        packed = false;
+        stream_panels(part, scratch);
         break;
       case Method::activations:
         packed = false;

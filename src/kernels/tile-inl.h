@@ -86,9 +86,10 @@ struct Tile {
   }
 };
 
-template <int64_t kVectors>
-HWY_NOINLINE void multiply_vectors(const Tile& tile, const float* panel, float* out,
-                                   int64_t stride) {
+/// With `kPacks`, the panel is read from `source`, and is packed on the way.
+template <int64_t kVectors, bool kPacks = false, class Panel>
+HWY_NOINLINE void multiply_vectors(const Tile& tile, Panel* panel, float* out, int64_t stride,
+                                   Matrix source = {}) {
   V sums[kTileRows][kVectors];
   const float* rows[kTileRows];
 #pragma GCC unroll 8
@@ -101,22 +102,47 @@ HWY_NOINLINE void multiply_vectors(const Tile& tile, const float* panel, float* 
   auto ahead = reinterpret_cast<uintptr_t>(tile.ahead != nullptr ? tile.ahead : panel);
   const int64_t ahead_step = tile.ahead_step;
   const int64_t step = tile.step;
-  for (int64_t at : tile.runs) {
-    for (const float* end = panel + tile.depth * kVectors * kLanes; panel != end;) {
-      __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);  // NOLINT(*-int-to-ptr)
-      V columns[kVectors];
+  const auto fetch = [&](int64_t steps) HWY_ATTR {
+    __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);  // NOLINT(*-int-to-ptr)
+    ahead += steps * ahead_step;
+  };
+  const auto add = [&](int64_t at) __attribute__((always_inline)) HWY_ATTR {
+    V columns[kVectors];
 #pragma GCC unroll 3
-      for (int64_t v = 0; v < kVectors; ++v) columns[v] = load(panel + v * kLanes);
+    for (int64_t v = 0; v < kVectors; ++v) {
+      columns[v] = load((kPacks ? source.data : panel) + v * kLanes);
+      if constexpr (kPacks) store(columns[v], panel + v * kLanes);
+    }
 #pragma GCC unroll 8
-      for (int64_t r = 0; r < kTileRows; ++r) {
-        const V factor = splat(rows[r][at]);
+    for (int64_t r = 0; r < kTileRows; ++r) {
+      const V factor = splat(rows[r][at]);
 #pragma GCC unroll 3
-        for (int64_t v = 0; v < kVectors; ++v)
-          sums[r][v] = hn::MulAdd(factor, columns[v], sums[r][v]);
+      for (int64_t v = 0; v < kVectors; ++v)
+        sums[r][v] = hn::MulAdd(factor, columns[v], sums[r][v]);
+    }
+    panel += kVectors * kLanes;
+    if constexpr (kPacks) source.data += source.row_stride;
+  };
+  for (int64_t at : tile.runs) {
+    const float* end = panel + tile.depth * kVectors * kLanes;
+    // With one vector, decoding sets the pace. An FMA takes its broadcast from memory at no cost,
+    // but only if the address has no index, so the compiler is kept from making one.
+    if (kVectors == 1 && step == 1 && ahead_step <= 32) {
+      constexpr int64_t kUnrolled = 8;
+      for (int64_t r = 0; r < kTileRows; ++r) rows[r] = tile.rows[r] + at;
+      for (at = 0; end - panel >= kUnrolled * kLanes;) {
+#pragma GCC unroll 8
+        for (int64_t k = 0; k < kUnrolled; ++k) {
+          if (k % 2 == 0) fetch(2);
+          add(k);
+        }
+#pragma GCC unroll 8
+        for (auto& row : rows) asm("" : "=r"(row) : "0"(row + kUnrolled));
       }
-      panel += kVectors * kLanes;
-      at += step;
-      ahead += ahead_step;
+    }
+    for (; panel != end; at += step) {
+      fetch(1);
+      add(at);
     }
   }
   const bool accumulate = tile.accumulate;

@@ -9,7 +9,7 @@ add_test(NAME strop_tests COMMAND strop_tests)
 
 # Never built. It tells clang-tidy how to read what has no target in an ordinary build.
 if(TARGET strop_torch)
-  file(GLOB others ../fuzz/*.cpp ${PROJECT_SOURCE_DIR}/examples/*/*.cpp)
+  file(GLOB others ../fuzz/*.cpp ${PROJECT_SOURCE_DIR}/examples/*/*.cpp ${PROJECT_SOURCE_DIR}/bench/*.cpp)
   add_library(strop_linted OBJECT EXCLUDE_FROM_ALL ${others})
   target_link_libraries(strop_linted PRIVATE strop_torch)
   target_include_directories(strop_linted SYSTEM PRIVATE ${STROP_TORCH_DIR}/include/torch/csrc/api/include)

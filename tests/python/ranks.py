@@ -142,7 +142,7 @@ def next_id_loss(model, ids):
 
 
 def train(model, optimizer, job=None, steps=3, loss=next_id_loss):
-    """With accumulation and clipping; alone and in plain torch if there is no job. Gives the norms."""
+    """With accumulation and clipping; in plain torch if there is no job. Gives the norms."""
     place, norms = (job.global_rank, job.world_size) if job else (0, 1), []
     for step in range(steps):
         for part in range(2):

@@ -13,6 +13,8 @@ import pytest
 import torch
 from torch import Tensor, nn
 
+from bench import limits
+from bench.chart import draw
 from bench.contestants import CONTESTANTS
 from bench.job import Call, Contestant, Inputs, Setup, Workload
 from bench.race import Result, race
@@ -144,15 +146,22 @@ def test_lead_needs_both_sides() -> None:
     assert lead("us", {"peer": rounds(1)}, by_throughput=False) is None
 
 
+def test_work_is_counted() -> None:
+    assert limits.of_workload(Workload(Tiny, tiny_inputs)) == limits.Amounts(2 * 2 * 4 * 3, 15 * 4)
+
+
 def test_reports_give_the_lead_of_strop() -> None:
     results = {
         "eager": Result(rounds(2, 4), 0.1, 2**20, 0.0),
         "strop": Result(rounds(1, 2), 0.1, 2**20, 0.0),
         "broken": Result(max_error=math.inf, failure="wrong values"),
     }
-    table = Table("tiny", None, results)
+    table = Table("tiny", None, results, limits.Amounts(0.75, 0.15))
+    assert "at 50% of the FMA peak, and reads weights at 10%" in table.markdown()
     assert list(table.ranking()) == ["strop", "eager"]
     assert "strop runs at 2.00x the speed of eager" in table.markdown()
-    (saved,) = json.loads(to_json(Machine.describe(threads=1), [table]))["races"]
+    run = json.loads(to_json(Machine.describe(threads=1), [table]))
+    assert "2.00x eager" in draw([run])
+    (saved,) = run["races"]
     assert saved["strop_lead"]["ratio"] == 2.0
     assert saved["results"]["broken"]["max_error"] is None

@@ -97,9 +97,19 @@ def test_names_cannot_steer_a_terminal(tmp_path):
     assert "a?[2J" in command("inspect", tmp_path / "file")[0]
 
 
-@pytest.mark.parametrize("name", ["images", "text", "ranking", "narrow"])
+@pytest.mark.parametrize("name", ["images", "text", "ranking", "narrow", "training"])
 def test_files_of_format_one_still_open(name):
     path = ROOT / "tests/data/format-1" / name
     results = strop.open(f"{path}.safetensors")(**load_file(f"{path}.input.safetensors"))
     expected = load_file(f"{path}.output.safetensors")
     assert_same(results, {key: expected[key] for key in results})
+
+
+@torch.enable_grad()
+def test_a_training_file_of_format_one_still_trains():
+    path = ROOT / "tests/data/format-1/training"
+    model = strop.open(f"{path}.safetensors").train()
+    model(**load_file(f"{path}.input.safetensors"))["scores"].square().sum().backward()
+    found = {name: p.grad for name, p in model.named_parameters()} | dict(model.named_buffers())
+    expected = load_file(f"{path}.step.safetensors")
+    assert_same({key: found[key] for key in expected}, expected, 1e-4, least=0.1)

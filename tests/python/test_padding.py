@@ -54,8 +54,8 @@ def paddings(batch, length):
     nothing = after & (torch.arange(batch) > 0)[:, None]
     everywhere = torch.ones(batch, 3, length, length, dtype=torch.bool)
     patterns = everywhere, everywhere.tril(), everywhere.tril(2).triu(-2), everywhere.triu(1)
-    for counted, seen in ((after, after), (before, before), (holes, holes), (after, before),
-                          (nothing, nothing), (after, nothing), (after, after | holes)):  # fmt: skip
+    pairs = [(each, each) for each in (after, before, holes, nothing)]
+    for counted, seen in pairs + [(after, other) for other in (before, nothing, after | holes)]:
         for pattern in (*patterns, torch.rand(everywhere.shape) < 0.1):
             for hidden in (-torch.inf, HIDDEN, -3.0):
                 yield torch.where(pattern & seen[:, None, None], 0, hidden), counted.float()

@@ -28,7 +28,7 @@ engine::Tensors tensors_in(const std::string& name) {
 }
 
 TEST(Threads, EightShareEachFileOfFormatOne) {
-  for (const std::string name : {"images", "text", "ranking", "narrow"}) {
+  for (const std::string name : {"images", "text", "ranking", "narrow", "training"}) {
     const auto model = engine::Model::open(data(name), {.threads = 12});
     const engine::Tensors inputs = tensors_in(name + ".input");
     const engine::Tensors expected = tensors_in(name + ".output");

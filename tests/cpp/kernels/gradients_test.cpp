@@ -77,7 +77,8 @@ TEST(Gradients, OfConvolutions) {
         const Winograd method{w, p.filters, patch};
         Floats found(weights.size(), NAN), room(method.gradient_workspace_floats());
         with_team(3, method.gradient_scratch_bytes(), [&](const Team& team) {
-          EXPECT_TRUE(method.filter_gradient(grad.data(), in.data(), room.data(), found.data(), team));
+          EXPECT_TRUE(
+              method.filter_gradient(grad.data(), in.data(), room.data(), found.data(), team));
         });
         expect_close(found, {of_filters.begin(), of_filters.end()}, 1e-4);
       }
@@ -123,8 +124,14 @@ TEST(Gradients, OfNormsAndSoftmax) {
       return y;
     };
     normed();
-    norm_gradient({{kRows, kCols}, grad.data(), x.data(), means.data(), factors.data(),
-                   weight.data(), found.data(), partials.data()},
+    norm_gradient({{kRows, kCols},
+                   grad.data(),
+                   x.data(),
+                   means.data(),
+                   factors.data(),
+                   weight.data(),
+                   found.data(),
+                   partials.data()},
                   Team());
     expect_slope(x, found, grad, normed);
     expect_slope(weight, {partials.begin(), partials.begin() + kCols}, grad, normed);
@@ -146,12 +153,30 @@ TEST(Gradients, OfAttentionWithDropoutAndSharedKeys) {
   Floats q = random_floats(2 * kQueries * kDepth), k = random_floats(kKeys * kDepth);
   Floats v = random_floats(kKeys * kDepth);
   const Floats grad = random_floats(std::ssize(q));
-  const auto heads = [](const Floats& x) { return Heads{{x.data(), kDepth, 1}, 0, kQueries * kDepth}; };
+  const auto heads = [](const Floats& x) {
+    return Heads{{x.data(), kDepth, 1}, 0, kQueries * kDepth};
+  };
   on_every_target([&] {
     for (const bool causal : {false, true}) {
       Floats out(q.size()), shifts(2 * kQueries), factors(2 * kQueries);
-      const Attention p{1, 2, 1, kQueries, kKeys, kDepth, kDepth, 0.7F, causal, true, heads(q),
-                        heads(k), heads(v), {}, heads(out), Dropout(5, 0.25), shifts.data(), factors.data()};
+      const Attention p{1,
+                        2,
+                        1,
+                        kQueries,
+                        kKeys,
+                        kDepth,
+                        kDepth,
+                        0.7F,
+                        causal,
+                        true,
+                        heads(q),
+                        heads(k),
+                        heads(v),
+                        {},
+                        heads(out),
+                        Dropout(5, 0.25),
+                        shifts.data(),
+                        factors.data()};
       const auto forward = [&] {
         with_team(1, attention_scratch_bytes(kDepth, kDepth, kKeys),
                   [&](const Team& team) { attend(p, team); });
@@ -159,9 +184,10 @@ TEST(Gradients, OfAttentionWithDropoutAndSharedKeys) {
       };
       forward();
       Floats of_q(q.size(), NAN), of_k(k.size(), NAN), of_v(v.size(), NAN);
-      with_team(2, attention_gradient_scratch_bytes(kDepth, kDepth, 2 * kQueries), [&](const Team& team) {
-        attention_gradient({p, heads(grad), heads(of_q), heads(of_k), heads(of_v)}, team);
-      });
+      with_team(2, attention_gradient_scratch_bytes(kDepth, kDepth, 2 * kQueries),
+                [&](const Team& team) {
+                  attention_gradient({p, heads(grad), heads(of_q), heads(of_k), heads(of_v)}, team);
+                });
       expect_slope(q, of_q, grad, forward);
       expect_slope(k, of_k, grad, forward);
       expect_slope(v, of_v, grad, forward);

@@ -79,7 +79,8 @@ TEST(Gemm, TakesAnyStridesAndEmptySizes) {
 TEST(Gemm, CrossesEveryBlockBoundary) {
   expect_product(12, 70, 800, 0, 0);
   expect_product(30, 20, 400, 0, 1);
-  expect_product(66, 270, 390, 0, 0);
+  expect_product(130, 270, 390, 0, 0);
+  expect_product(27, 100, 1560, 0, 0);
   expect_product(100, 2100, 60, 0, 1);
   expect_product(20, 8200, 8, 0, 1);
   expect_product(300, 16, 24, 0, 1);
