@@ -69,8 +69,9 @@ test-sanitizers: build/packages
 		-artifact_prefix=build/ -verbosity=0 -timeout=20 $(FUZZ)
 	$(call sanitized,tsan,thread,*Thread*:Team*,-DHWY_COMPILE_ONLY_STATIC)
 
+# Idle threads must not spin, because the other worker needs their core.
 test-python: setup .venv/group-test .venv/group-bench
-	$(BIN)/pytest -q -n 2
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist worksteal
 
 lint: setup .venv/group-lint
 	scripts/install-packages clang-format-$(LLVM) clang-tidy-$(LLVM)

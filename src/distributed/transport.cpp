@@ -119,7 +119,7 @@ Store tcp_store(bool is_server, Milliseconds timeout) {
 /// Any key may be left from an earlier attempt, except one with a new random word in it.
 std::string agree_on_name(c10d::Store& store, Milliseconds timeout) {
   std::random_device random;
-  const std::string word = str("strop/", random(), "-", random());
+  std::string word = str("strop/", random(), "-", random());
   if (const int rank = number_in("RANK"); rank > 0) {
     store.set(str("strop/asks/", rank), word);
     std::string name = store.get_to_str(word);

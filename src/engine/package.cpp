@@ -34,7 +34,7 @@ void check_purity(const Graph& graph) {
   for (const Node& node : graph.nodes()) {
     try {
       if (node.is_foreign()) require_pure(node);
-    } catch (const Error& error) {
+    } catch (const strop::Error& error) {
       throw NodeError(node.path, node.op, error.what());
     }
   }
@@ -143,7 +143,7 @@ Package Package::read(const store::Reader& file, const std::string& key) {
       }
     }
     return package;
-  } catch (const Error& error) {
+  } catch (const strop::Error& error) {
     fail(file.path().string(), ": its program is not valid: ", error.what());
   }
 }
@@ -160,14 +160,14 @@ std::string Package::encode(const std::string& prefix, Constants& constants) con
   Json json{{"inputs", interface.inputs},
             {"outputs", interface.outputs},
             {"structure", interface.structure}};
-  for (const auto& [graph, sources, backward] : programs) {
-    Json& program = json["programs"].emplace_back(to_json(graph, put));
+  for (const Part& part : programs) {
+    Json& program = json["programs"].emplace_back(to_json(part.graph, put));
     program["sources"] = Json::array();
-    for (const Source& source : sources)
+    for (const Source& source : part.sources)
       std::visit([&](const auto& held) { program["sources"].push_back(held); }, source);
-    if (!backward) continue;
-    program["backward"] = to_json(backward->graph, put);
-    program["wiring"] = to_json(backward->wiring);
+    if (!part.backward) continue;
+    program["backward"] = to_json(part.backward->graph, put);
+    program["wiring"] = to_json(part.backward->wiring);
   }
   return json.dump();
 }

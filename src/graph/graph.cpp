@@ -31,6 +31,13 @@ const Argument& Node::operator[](std::string_view name) const {
   return *argument;
 }
 
+std::vector<Type> Node::types() const {
+  std::vector<Type> all;
+  all.reserve(results.size());
+  for (const Value* result : results) all.push_back(result->type);
+  return all;
+}
+
 std::vector<Value*> Node::inputs() const {
   std::vector<Value*> values;
   for (const auto& entry : arguments_) {

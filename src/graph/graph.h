@@ -102,6 +102,8 @@ class Node {
   const Argument& operator[](std::string_view name) const;
   /// Every value among the arguments, in order, repeats included.
   std::vector<Value*> inputs() const;
+  /// Of the results.
+  std::vector<Type> types() const;
 
  private:
   friend class Graph;

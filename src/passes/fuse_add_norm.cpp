@@ -26,8 +26,7 @@ void fuse_add_norm(Graph& graph, Fusions& fusions) {
       continue;
     }
     const bool keeps_sum = sum->uses.size() > 1;
-    std::vector<Type> types;
-    for (const Value* result : node->results) types.push_back(result->type);
+    std::vector<Type> types = node->types();
     if (keeps_sum) types.push_back(sum->type);
     Node& fused = Builder(graph, node).node("norm", node->arguments(), types);
     earlier.insert(&fused);

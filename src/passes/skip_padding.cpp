@@ -243,10 +243,10 @@ class Skipping {
                                              : moved(b, "pack_rows", x, *each.cut));
     }
     Arguments arguments = with_inputs(node, inputs);
-    const bool has_rows_in_order = read[0].cut && read[0].cut->outer == batch_;
+    const bool has_rows_in_order = read[0].cut.value_or(Cut{}).outer == batch_;
     if (node.op == "attention" || ((node.op == "linear" || node.op == "norm") && has_rows_in_order))
       arguments.emplace_back("spans", spans_);
-    packed_[node.result()] = b.node(node.op, arguments, {node.result()->type}).result();
+    packed_[node.result()] = b.node(node.op, arguments, node.types()).result();
   }
 
   void unpack(Node& node, const Exit& exit) {

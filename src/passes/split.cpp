@@ -34,14 +34,12 @@ class Copy {
     Arguments arguments = node.arguments();
     for (auto& entry : arguments)
       entry.second.for_each<Value*>([&](Value*& value) { value = of(value); });
-    std::vector<Type> types;
-    for (const Value* result : node.results) types.push_back(result->type);
-    Node& copy = graph.add_node(node.op, std::move(arguments), types, node.path);
+    Node& copy = graph.add_node(node.op, std::move(arguments), node.types(), node.path);
     copy.bindings = node.bindings;
     copy.has_effects = node.has_effects;
     copy.returns_list = node.returns_list;
     copy.reason = node.reason;
-    for (size_t i = 0; i < types.size(); ++i) {
+    for (size_t i = 0; i < node.results.size(); ++i) {
       copy.results[i]->traced = node.results[i]->traced;
       values_.try_emplace(node.results[i], copy.results[i]);
     }

@@ -290,7 +290,7 @@ void attach(const NodePointer& node, const Wiring& wiring, std::span<const c10::
 
 /// The view that `like` is, with autograd's knowledge.
 at::Tensor view_of(const at::Tensor& base, const at::Tensor& like, bool is_detached) {
-  const at::Tensor source = is_detached ? base.detach() : base;
+  at::Tensor source = is_detached ? base.detach() : base;
   if (source.sizes() == like.sizes() && source.strides() == like.strides() &&
       source.storage_offset() == like.storage_offset())
     return source;

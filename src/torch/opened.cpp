@@ -14,23 +14,24 @@ namespace strop {
 Opened::Opened(engine::Package package) : interface_(std::move(package.interface)) {
   register_feature_ops();
   std::unordered_map<std::string, size_t> numbers;
-  for (auto& [graph, sources, backward] : package.programs) {
+  for (engine::Package::Part& part : package.programs) {
     Dims& places = places_.emplace_back();
-    for (const engine::Source& source : sources) {
+    for (const engine::Source& source : part.sources) {
       const auto* name = std::get_if<std::string>(&source);
       if (name != nullptr && numbers.try_emplace(*name, weights_.size()).second)
         weights_.push_back(*name);
       places.push_back(static_cast<int64_t>(
           name != nullptr ? interface_.inputs.size() + numbers[*name] : std::get<size_t>(source)));
     }
-    if (backward) {
-      Halves halves{std::move(graph), std::move(backward->graph), std::move(backward->wiring)};
+    if (part.backward) {
+      Halves halves{std::move(part.graph), std::move(part.backward->graph),
+                    std::move(part.backward->wiring)};
       trainables_.push_back(std::make_shared<const Trainable>(std::move(halves), false));
       executables_.push_back(trainables_.back()->forward());
     } else {
-      executables_.push_back(std::make_shared<const Executable>(std::move(graph)));
+      executables_.push_back(std::make_shared<const Executable>(std::move(part.graph)));
     }
-    variants_.emplace_back(executables_.back()->program().graph(), std::move(sources));
+    variants_.emplace_back(executables_.back()->program().graph(), std::move(part.sources));
   }
 }
 

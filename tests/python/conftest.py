@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 
@@ -5,6 +7,9 @@ import ranks
 
 
 def pytest_collection_finish():
+    # Tracing makes many objects, and each full collection would walk all that has been imported.
+    gc.freeze()
+    gc.set_threshold(50_000)
     ranks.start_nursery()
 
 

@@ -23,7 +23,10 @@ COMPOSITES = """
     pad embedding_bag scaled_dot_product_attention prelu relu6 selu logsigmoid normalize softsign
     cosine_similarity
 """
-UNDEFINED = {"empty", "empty_like", "new_empty"}  # Their values are.
+UNDEFINED = {"empty", "empty_like", "new_empty", "new_empty_strided"}  # Their values are.
+# Its samples write to part of an input's memory, which leaves the whole graph to torch. Swin's
+# gradient has the case that the engine takes.
+REFUSED = {"as_strided_scatter"}
 # In float32, every sample of these has an argument, a type or a result that stays with torch.
 LEFT_TO_TORCH = re.compile(
     "fmod|remainder|floor_divide|div-floor|round-decimals|.*with_dtype|to-|_native_batch_norm"
@@ -33,7 +36,7 @@ MOST_SAMPLES = 40
 OPS = [
     op
     for op in op_db
-    if op.name.removeprefix("nn.functional.") in (RULES | set(COMPOSITES.split())) - UNDEFINED
+    if op.name.removeprefix("nn.functional.") in (RULES | set(COMPOSITES.split())) - UNDEFINED - REFUSED
     and op.variant_test_name not in {"partial_views", "trilinear", "circular"}
 ]
 CASES = [
