@@ -2,6 +2,7 @@
 PYTHON ?= python3
 LLVM ?= 22
 FUZZ ?= -seed=1 -runs=3000
+MARKS ?= not thorough
 WERROR ?= $(if $(CI),ON,OFF)
 # Compiling a folder as one file is quicker from scratch, and slower after an edit.
 UNITY ?= $(if $(CI),ON,OFF)
@@ -50,10 +51,11 @@ test-cpp: setup
 	cmake --build build/python --target strop_tests
 	build/python/tests/cpp/strop_tests --gtest_brief=1
 
-# $(call sanitized,FOLDER,SANITIZERS,TESTS,FLAGS)
+# $(call sanitized,FOLDER,SANITIZERS,TESTS)
+# Instrumented code is very slow to optimise, so it is built plainly, for this machine's SIMD alone.
 define sanitized
 	cmake -S . -B build/$(1) -G Ninja -DSTROP_TESTS=ON -DSTROP_SANITIZE=$(2) -DCMAKE_CXX_COMPILER=clang++-$(LLVM) \
-		-DCMAKE_BUILD_TYPE=Sanitize -DCMAKE_CXX_FLAGS_SANITIZE="-Og -g1 $(4)" --log-level=WARNING
+		-DCMAKE_BUILD_TYPE=Sanitize -DCMAKE_CXX_FLAGS_SANITIZE="-O0 -g1 -march=native -DHWY_COMPILE_ONLY_STATIC" --log-level=WARNING
 	cmake --build build/$(1) --target strop_tests
 	setarch -R build/$(1)/tests/cpp/strop_tests --gtest_brief=1 --gtest_filter='$(3)'
 endef
@@ -67,11 +69,11 @@ test-sanitizers: build/packages
 	rm -rf build/corpus && mkdir build/corpus
 	setarch -R build/asan/tests/cpp/strop_fuzz build/corpus tests/data/format-1 -max_len=200000 \
 		-artifact_prefix=build/ -verbosity=0 -timeout=20 $(FUZZ)
-	$(call sanitized,tsan,thread,*Thread*:Team*,-DHWY_COMPILE_ONLY_STATIC)
+	$(call sanitized,tsan,thread,*Thread*:Team*)
 
 # Idle threads must not spin, because the other worker needs their core.
 test-python: setup .venv/group-test .venv/group-bench
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist worksteal
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist worksteal -m '$(MARKS)'
 
 lint: setup .venv/group-lint
 	scripts/install-packages clang-format-$(LLVM) clang-tidy-$(LLVM)

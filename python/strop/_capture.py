@@ -4,12 +4,12 @@ import re
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from strop import _private, _whole_ops
 from strop._backend import Backend, first_line
@@ -68,6 +68,7 @@ class _History:
     """What has been learnt about one function, whichever module ran it."""
 
     is_dynamic: bool = False
+    images: list[Any] | None = None  # Their sizes in the first capture, without the batch.
     counters: list[str] = field(default_factory=list)  # Integer attributes that have changed.
     lists: set[str] = field(default_factory=set)  # Inputs that hold the ids of lists.
     failures: list[str] = field(default_factory=list)
@@ -149,6 +150,10 @@ class Handler(_private.FrameHandler):
             history.counters.append(counter[1])
         # A capture is quicker with fixed sizes. Once calls vary by more than a mode, all sizes may.
         history.is_dynamic = not is_first and (history.is_dynamic or not _MODE.search(guard))
+        images = _image_sizes(frame.f_locals)
+        history.images = images if is_first else history.images
+        # Symbolic heights and widths can take minutes to trace, so they wait until they do vary.
+        sizes: _private.Sizes = "changed" if images and images == history.images else "all"
         start = time.monotonic()
         with (
             _whole_ops.whole_recurrent_layers(),
@@ -157,16 +162,23 @@ class Handler(_private.FrameHandler):
         ):
             try:
                 lists = history.lists if history.is_dynamic else ()
-                outcome = capture(history.is_dynamic, history.counters, lists)
+                outcome = capture(sizes if history.is_dynamic else "none", history.counters, lists)
             except Exception:
                 if not history.is_dynamic:
                     raise
-                outcome = capture(False, [], [])
+                outcome = capture("none", [], [])
         history.lists |= self._backend.take_list_sources()
         history.failures.clear()
         if not is_first and _private.was_captured(outcome):
             policy.note_recompile(frame.f_code, _readable(guard), time.monotonic() - start)
         return outcome
+
+
+def _image_sizes(names: Mapping[str, Any]) -> list[Any]:
+    args, kwargs = names.get("args"), names.get("kwargs")
+    given = [*names.values(), *(args if type(args) is tuple else ())]
+    given += kwargs.values() if type(kwargs) is dict else ()
+    return [x.shape[1:] for x in given if type(x) is Tensor and not x.is_nested and x.dim() >= 4]
 
 
 def _readable(guard: str) -> str:

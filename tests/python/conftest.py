@@ -13,6 +13,10 @@ def pytest_collection_finish():
     ranks.start_nursery()
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()
+
+
 @pytest.fixture(autouse=True)
 def fresh_start():
     """Each test captures for itself, without gradients, from the same seed."""

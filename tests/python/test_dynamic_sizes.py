@@ -30,6 +30,14 @@ def test_two_captures_serve_a_stream_of_shapes_in_bounded_memory():
     )
 
 
+def test_the_sizes_of_images_become_symbolic_when_they_vary():
+    model, programs = strop.compile(torch.nn.Conv2d(3, 4, 1)), []
+    for batch, side in ((2, 5), (3, 5), (4, 5), (4, 6), (5, 7)):
+        check_call(model, torch.randn(batch, 3, side, side))
+        programs.append(len(strop.explain(model).programs))
+    assert programs == [1, 2, 2, 3, 3]
+
+
 def test_sizes_of_zero_and_one():
     model = strop.compile(
         nn.Sequential(nn.Embedding(9, 8), nn.LayerNorm(8), nn.Linear(8, 3), nn.Softmax(1))

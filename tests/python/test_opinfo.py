@@ -36,11 +36,17 @@ MOST_SAMPLES = 40
 OPS = [
     op
     for op in op_db
-    if op.name.removeprefix("nn.functional.") in (RULES | set(COMPOSITES.split())) - UNDEFINED - REFUSED
+    if op.name.removeprefix("nn.functional.")
+    in (RULES | set(COMPOSITES.split())) - UNDEFINED - REFUSED
     and op.variant_test_name not in {"partial_views", "trilinear", "circular"}
 ]
 CASES = [
-    pytest.param(op, dtype, id=f"{op.name}-{op.variant_test_name}-{dtype}")
+    pytest.param(
+        op,
+        dtype,
+        id=f"{op.name}-{op.variant_test_name}-{dtype}",
+        marks=[pytest.mark.thorough] * (dtype == torch.uint8),
+    )
     for op in OPS
     for dtype in (torch.float32, torch.int64, torch.uint8, torch.bool)
     if dtype in op.supported_dtypes("cpu")

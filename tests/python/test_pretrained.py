@@ -56,6 +56,9 @@ def test_a_sentence_transformer_encodes_on_the_engine():
     strop.compile(model)
     with on_engine(model):
         assert_same(model.encode(SENTENCES, convert_to_tensor=True), expected, tolerance=1e-4)
+    strop.compile(model, zero_padding=True)
+    assert_same(model.encode(SENTENCES, convert_to_tensor=True), expected, tolerance=1e-4)
+    assert "skipped_padding" in strop.explain(model).fusions
 
 
 def test_a_lora_model_before_and_after_merging():
@@ -78,7 +81,9 @@ def test_a_lora_model_before_and_after_merging():
     )
 
 
-@pytest.mark.parametrize("example", ["demo", "embed_sentences", "criteo"])
+@pytest.mark.parametrize(
+    "example", ["demo", pytest.param("embed_sentences", marks=pytest.mark.thorough), "criteo"]
+)
 def test_the_examples_run(example, capsys, monkeypatch):
     monkeypatch.setattr("sys.argv", [example])
     runpy.run_path(f"examples/{example}.py", run_name="__main__")

@@ -183,7 +183,12 @@ def random_graph(seed):
     return function, inputs
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("STROP_TEST_SEEDS", 300))))
+SEEDS = range(int(os.environ.get("STROP_TEST_SEEDS", 300)))
+
+
+@pytest.mark.parametrize(
+    "seed", [pytest.param(k, marks=[pytest.mark.thorough] * (k >= 150)) for k in SEEDS]
+)
 def test_matches_eager(seed):
     function, inputs = random_graph(seed)
     graph = direct.trace(function, inputs, symbolic=seed % 5 == 0)

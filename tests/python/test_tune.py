@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import strop
-from oracle import assert_same
+from oracle import assert_same, check_step
 from states import Net, assert_equal_states
 
 
@@ -151,7 +151,9 @@ def test_another_backend_keeps_the_contract():
         assert not is_delegated(x)
 
 
-@pytest.mark.parametrize("name", ["onnxruntime", "openvino", "inductor"])
+@pytest.mark.parametrize(
+    "name", ["onnxruntime", "openvino", pytest.param("inductor", marks=pytest.mark.thorough)]
+)
 def test_the_peers(name):
     if name != "inductor":
         pytest.importorskip(name)
@@ -175,6 +177,12 @@ def test_a_lossy_choice_lasts_while_the_weights_do(precision, layers, least):
     model[5].bias.data.add_(0.1)
     with pytest.warns(match="returns from strop-.* to fp32"):
         assert error(model, x) < 1e-5
+
+
+def test_a_tuned_model_trains_in_full_precision():
+    model = mlp()
+    strop.tune(model, ids(), 0.05, "strop-int8")
+    check_step(model, ids()[0])
 
 
 def test_a_sensitive_layer_stays_in_fp32():

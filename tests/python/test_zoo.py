@@ -6,7 +6,12 @@ import zoo
 from oracle import check_call, check_step, weighted_sum
 
 
-@pytest.mark.parametrize("name", zoo.MODELS)
+def models(*thorough):
+    cases = [pytest.param(k, marks=[pytest.mark.thorough] * (k in thorough)) for k in zoo.MODELS]
+    return pytest.mark.parametrize("name", cases)
+
+
+@models("whisper", "mobilenet_v2")
 def test_matches_eager_with_nothing_left_to_torch(name):
     model = strop.compile(zoo.build(name))
     for size in zoo.SIZES:
@@ -17,7 +22,7 @@ def test_matches_eager_with_nothing_left_to_torch(name):
     assert len(report.programs) <= (3 if name == "mobilenet_v2" else 2), report
 
 
-@pytest.mark.parametrize("name", zoo.MODELS)
+@models("roberta", "distilbert", "qwen3")
 @torch.enable_grad()
 def test_gradients_and_statistics_match_eager(name):
     model = strop.compile(zoo.for_training(name))
@@ -26,6 +31,6 @@ def test_gradients_and_statistics_match_eager(name):
         assert "recurrent layer" in str(strop.explain(model).eager_reasons)
         return
     # A capture with symbolic sizes takes long, so one model of each kind has one.
-    for size in zoo.SIZES[: 2 if name in ("llama", "resnet") else 1]:
+    for size in zoo.SIZES[: 2 if name in ("bert", "resnet") else 1]:
         check_step(model, **zoo.MODELS[name][1](*size))
     assert strop.explain(model).torch_ops == {}

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from types import CodeType, FunctionType, MethodType
-from typing import Any
+from typing import Any, Literal
 from unittest import mock
 
 import torch
@@ -34,9 +34,10 @@ _shape_config: Any = shape_config
 _compiler_config: Any = torch.compiler.config
 
 Frame = Any
-# Takes whether sizes are symbolic, the names of integer attributes that are, and the sources of the
+Sizes = Literal["none", "changed", "all"]
+# Takes which sizes are symbolic, the names of integer attributes that are, and the sources of the
 # vectors whose length may be anything, 0 and 1 included.
-Capture = Callable[[bool, Sequence[str], Collection[str]], Any]
+Capture = Callable[[Sizes, Sequence[str], Collection[str]], Any]
 Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 
 
@@ -64,7 +65,7 @@ class FrameHandler:
         if trace_rules.check(frame.f_code) and not _is_transformer_forward(frame.f_code):
             return self._convert(frame, entry, state)
 
-        def capture(dynamic: bool, integers: Sequence[str], lists: Collection[str]) -> Any:
+        def capture(sizes: Sizes, integers: Sequence[str], lists: Collection[str]) -> Any:
             sources = [
                 re.escape(re.sub(r"^(\w+)(?<!^G)", r"L['\1']", name)) + "$" for name in integers
             ]
@@ -74,8 +75,8 @@ class FrameHandler:
             with (
                 config.patch(
                     allow_rnn=True,
-                    assume_static_by_default=not dynamic,
-                    automatic_dynamic_shapes=dynamic,
+                    assume_static_by_default=sizes != "all",
+                    automatic_dynamic_shapes=sizes != "none",
                     optimize_ddp=False,
                     specialize_float=True,
                     suppress_errors=False,

@@ -15,8 +15,9 @@ using I = int64_t;
 double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
 double truth(bool value) { return value ? 1 : 0; }
 double gelu_tanh_slope(double x) {
+  const double square = static_cast<float>(x * x);  // As in eager, it may overflow.
   const double t = std::tanh(0.7978845608028654 * (x + 0.044715 * x * x * x));
-  return (1 + t + x * (1 - t * t) * 0.7978845608028654 * (1 + 0.134145 * x * x)) / 2;
+  return (1 + t + x * (1 - t * t) * 0.7978845608028654 * (1 + 0.134145 * square)) / 2;
 }
 
 #define REAL(name, expression)                                                                     \
