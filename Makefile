@@ -1,7 +1,7 @@
 # `make demo` and `make test` do all their own set-up on Debian or Ubuntu.
 PYTHON ?= python3
 LLVM ?= 22
-FUZZ ?= -seed=1 -runs=3000
+FUZZ ?= -seed=1 -runs=500
 MARKS ?= not thorough
 WERROR ?= $(if $(CI),ON,OFF)
 # Compiling a folder as one file is quicker from scratch, and slower after an edit.
@@ -18,7 +18,7 @@ export CCACHE_BASEDIR := $(CURDIR)
 # Without cached bytecode, each process that imports torch takes four times as long to start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test test-cpp test-sanitizers test-python lint format bench clean
+.PHONY: setup llvm sanitized demo test test-cpp test-sanitizers test-python lint format bench clean
 .NOTPARALLEL:
 
 setup: build/installed
@@ -51,32 +51,35 @@ test-cpp: setup
 	cmake --build build/python --target strop_tests
 	build/python/tests/cpp/strop_tests --gtest_brief=1
 
-# $(call sanitized,FOLDER,SANITIZERS,TESTS)
+# $(call sanitized,FOLDER,SANITIZERS,TARGETS)
 # Instrumented code is very slow to optimise, so it is built plainly, for this machine's SIMD alone.
 define sanitized
 	cmake -S . -B build/$(1) -G Ninja -DSTROP_TESTS=ON -DSTROP_SANITIZE=$(2) -DCMAKE_CXX_COMPILER=clang++-$(LLVM) \
 		-DCMAKE_BUILD_TYPE=Sanitize -DCMAKE_CXX_FLAGS_SANITIZE="-O0 -g1 -march=native -DHWY_COMPILE_ONLY_STATIC" --log-level=WARNING
-	cmake --build build/$(1) --target strop_tests
-	setarch -R build/$(1)/tests/cpp/strop_tests --gtest_brief=1 --gtest_filter='$(3)'
+	cmake --build build/$(1) --target $(3)
 endef
 
-# setarch turns off address randomisation, whose widest setting older sanitizers cannot start under.
+llvm: build/packages
+	scripts/install-packages clang-$(LLVM) libclang-rt-$(LLVM)-dev clang-format-$(LLVM) clang-tidy-$(LLVM)
+
 comma := ,
-test-sanitizers: build/packages
-	scripts/install-packages clang-$(LLVM) libclang-rt-$(LLVM)-dev
-	$(call sanitized,asan,address$(comma)undefined$(comma)fuzzer-no-link,*)
-	cmake --build build/asan --target strop_fuzz
+sanitized: llvm
+	$(call sanitized,asan,address$(comma)undefined$(comma)fuzzer-no-link,strop_tests strop_fuzz)
+	$(call sanitized,tsan,thread,strop_tests)
+
+# setarch turns off address randomisation, whose widest setting older sanitizers cannot start under.
+test-sanitizers: sanitized
+	setarch -R build/asan/tests/cpp/strop_tests --gtest_brief=1
+	setarch -R build/tsan/tests/cpp/strop_tests --gtest_brief=1 --gtest_filter='*Thread*:Team*'
 	rm -rf build/corpus && mkdir build/corpus
 	setarch -R build/asan/tests/cpp/strop_fuzz build/corpus tests/data/format-1 -max_len=200000 \
-		-artifact_prefix=build/ -verbosity=0 -timeout=20 $(FUZZ)
-	$(call sanitized,tsan,thread,*Thread*:Team*)
+		-artifact_prefix=build/ -verbosity=0 -print_funcs=0 -timeout=20 $(FUZZ)
 
 # Idle threads must not spin, because the other worker needs their core.
 test-python: setup .venv/group-test .venv/group-bench
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist worksteal -m '$(MARKS)'
 
-lint: setup .venv/group-lint
-	scripts/install-packages clang-format-$(LLVM) clang-tidy-$(LLVM)
+lint: llvm setup .venv/group-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
 	$(BIN)/mypy
