@@ -21,7 +21,10 @@ double best_rate(double amount, const Work& work) {
   for (int turn = 0; turn < 20; ++turn) {
     const double start = omp_get_wtime();
 #pragma omp parallel
-    [[maybe_unused]] volatile float kept = work(omp_get_thread_num())[0];
+    {
+      const Vector result = work(omp_get_thread_num());
+      asm volatile("" : : "m"(result));
+    }
     best = std::max(best, amount * omp_get_max_threads() / (omp_get_wtime() - start));
   }
   return best;
@@ -45,7 +48,7 @@ int main(int count, char**) {
 
   constexpr long kStreams = 8;
   const long length = (1L << 30) / sizeof(Vector) / kStreams / omp_get_max_threads();
-  const std::vector<Vector> memory(length * kStreams * omp_get_max_threads());
+  const std::vector<Vector> memory(length * kStreams * omp_get_max_threads(), Vector{} + 1);
   const double bytes =
       best_rate(static_cast<double>(length * kStreams * sizeof(Vector)), [&](int thread) {
         Vector sum{};

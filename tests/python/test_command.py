@@ -46,7 +46,9 @@ def run(folder, inputs, status=0):
             "minilm-1x16",
             lambda: {"ids": torch.randint(999, (3, 1)), "mask": torch.ones(3, 1).long()},
         ),
-        ("resnet18-b1", lambda: {"images": torch.randn(2, 3, 65, 96)}),
+        pytest.param(
+            "resnet18-b1", lambda: {"images": torch.randn(2, 3, 65, 96)}, marks=pytest.mark.thorough
+        ),
     ],
 )
 def test_the_reference_models_run_without_libtorch(tmp_path, name, other):

@@ -39,6 +39,7 @@ def test_serving_needs_no_libtorch(tmp_path):
     assert os.path.getsize(Path(strop.cmake_prefix_path, "lib/libstrop_engine.so")) < 10e6
 
 
+@pytest.mark.thorough
 def test_feature_ops_are_in_the_dispatcher(tmp_path):
     hashes = strop.features.sigrid_hash(torch.arange(4), 7, 1000)
     assert call(build("serve", "hash_ids", tmp_path)) == [str(each) for each in hashes.tolist()]

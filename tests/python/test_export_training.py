@@ -66,6 +66,7 @@ def test_an_opened_model_trains_in_both_modes_at_any_size(path):
     check_step(strop.open(path), model.train(), x)
 
 
+@pytest.mark.thorough
 def test_a_language_model_with_ties_and_a_mask(path):
     model = zoo.for_training("gpt2")
     del model.transformer.h[1:]

@@ -78,7 +78,7 @@ def check_job(job, make, before=unchanged, after=unchanged, path=None):
     return model
 
 
-@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("size", [2, pytest.param(3, marks=pytest.mark.thorough)])
 def test_each_strategy_and_each_order_of_compile_trains_as_one_process(size, tmp_path):
     def body(rank):
         for strategy in ("shard", "replicate", "single"):

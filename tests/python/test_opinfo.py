@@ -44,12 +44,14 @@ CASES = [
     pytest.param(
         op,
         dtype,
-        id=f"{op.name}-{op.variant_test_name}-{dtype}",
-        marks=[pytest.mark.thorough] * (dtype == torch.uint8),
+        most,
+        id=f"{op.name}-{op.variant_test_name}-{dtype}-{most}",
+        marks=[pytest.mark.thorough] * (dtype != torch.float32 or most == MOST_SAMPLES),
     )
     for op in OPS
     for dtype in (torch.float32, torch.int64, torch.uint8, torch.bool)
     if dtype in op.supported_dtypes("cpu")
+    for most in ((12, MOST_SAMPLES) if dtype == torch.float32 else (MOST_SAMPLES // 5,))
 ]
 
 
@@ -70,17 +72,16 @@ def as_function(op, sample):
     return function, [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
 
 
-def samples_of(op, dtype):
+def samples_of(op, dtype, most):
     samples = list(op.sample_inputs("cpu", dtype))
-    limit = MOST_SAMPLES if dtype == torch.float32 else MOST_SAMPLES // 5
-    return itertools.islice(samples, 0, None, len(samples) // limit + 1)
+    return itertools.islice(samples, 0, None, len(samples) // most + 1)
 
 
-@pytest.mark.parametrize(("op", "dtype"), CASES)
-def test_matches_eager(op, dtype):
+@pytest.mark.parametrize(("op", "dtype", "most"), CASES)
+def test_matches_eager(op, dtype, most):
     warnings.simplefilter("ignore")
     compared = native_runs = 0
-    for sample in samples_of(op, dtype):
+    for sample in samples_of(op, dtype, most):
         function, inputs = as_function(op, sample)
         if sample.kwargs.get("dropout_p") or sample.kwargs.get("max_norm"):
             continue  # Random, or changes its input.

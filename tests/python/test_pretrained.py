@@ -61,6 +61,7 @@ def test_a_sentence_transformer_encodes_on_the_engine():
     assert "skipped_padding" in strop.explain(model).fusions
 
 
+@pytest.mark.thorough
 def test_a_lora_model_before_and_after_merging():
     base = transformers.AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
     config = peft.LoraConfig(target_modules=["query", "value"], init_lora_weights=False)

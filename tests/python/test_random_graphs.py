@@ -187,7 +187,7 @@ SEEDS = range(int(os.environ.get("STROP_TEST_SEEDS", 300)))
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(k, marks=[pytest.mark.thorough] * (k >= 150)) for k in SEEDS]
+    "seed", [pytest.param(k, marks=[pytest.mark.thorough] * (k >= 80)) for k in SEEDS]
 )
 def test_matches_eager(seed):
     function, inputs = random_graph(seed)

@@ -51,7 +51,7 @@ def check_both(make, use):
     return report
 
 
-@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("fused", [pytest.param(False, marks=pytest.mark.thorough), True])
 def test_a_loss_curve_follows_eagers(fused):
     def curve(model):
         generator = torch.Generator().manual_seed(0)

@@ -320,7 +320,9 @@ print(__name__, sys.argv[1:], strop.explain(model).engine_calls > 0)
 """
 
 
-@pytest.mark.parametrize("flags", [[], ["--tune", "--budget", "8"]])
+@pytest.mark.parametrize(
+    "flags", [pytest.param([], marks=pytest.mark.thorough), ["--tune", "--budget", "8"]]
+)
 def test_a_script_runs_unchanged(tmp_path, flags):
     (tmp_path / "serve.py").write_text(SCRIPT)
     done = subprocess.run(

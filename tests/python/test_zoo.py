@@ -6,12 +6,12 @@ import zoo
 from oracle import check_call, check_step, weighted_sum
 
 
-def models(*thorough):
-    cases = [pytest.param(k, marks=[pytest.mark.thorough] * (k in thorough)) for k in zoo.MODELS]
+def models(*always):
+    cases = [pytest.param(k, marks=[pytest.mark.thorough] * (k not in always)) for k in zoo.MODELS]
     return pytest.mark.parametrize("name", cases)
 
 
-@models("whisper", "mobilenet_v2")
+@models("bert", "gpt2", "llama", "vit", "resnet", "convnext", "nn.TransformerEncoder", "nn.LSTM")
 def test_matches_eager_with_nothing_left_to_torch(name):
     model = strop.compile(zoo.build(name))
     for size in zoo.SIZES:
@@ -22,7 +22,7 @@ def test_matches_eager_with_nothing_left_to_torch(name):
     assert len(report.programs) <= (3 if name == "mobilenet_v2" else 2), report
 
 
-@models("roberta", "distilbert", "qwen3")
+@models("bert", "llama", "wav2vec2", "dinov2", "swin", "resnet", "nn.LSTM")
 @torch.enable_grad()
 def test_gradients_and_statistics_match_eager(name):
     model = strop.compile(zoo.for_training(name))
