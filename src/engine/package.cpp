@@ -166,8 +166,10 @@ std::string Package::encode(const std::string& prefix, Constants& constants) con
     for (const Source& source : part.sources)
       std::visit([&](const auto& held) { program["sources"].push_back(held); }, source);
     if (!part.backward) continue;
-    program["backward"] = to_json(part.backward->graph, put);
-    program["wiring"] = to_json(part.backward->wiring);
+    // NOLINTNEXTLINE(bugprone-unchecked-optional-access): the check loses track in this loop.
+    const auto& backward = *part.backward;
+    program["backward"] = to_json(backward.graph, put);
+    program["wiring"] = to_json(backward.wiring);
   }
   return json.dump();
 }

@@ -24,8 +24,9 @@ Opened::Opened(engine::Package package) : interface_(std::move(package.interface
           name != nullptr ? interface_.inputs.size() + numbers[*name] : std::get<size_t>(source)));
     }
     if (part.backward) {
-      Halves halves{std::move(part.graph), std::move(part.backward->graph),
-                    std::move(part.backward->wiring)};
+      // NOLINTNEXTLINE(bugprone-unchecked-optional-access): the check loses track in this loop.
+      auto& backward = *part.backward;
+      Halves halves{std::move(part.graph), std::move(backward.graph), std::move(backward.wiring)};
       trainables_.push_back(std::make_shared<const Trainable>(std::move(halves), false));
       executables_.push_back(trainables_.back()->forward());
     } else {
