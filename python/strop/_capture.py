@@ -202,9 +202,6 @@ def entry_for(module: nn.Module) -> Callable[..., Any]:
     )
     entry = _entries.get(key)
     if entry is None:
-        template = _private.call_plainly
-        code = template.__code__.replace(co_name=f"{type(module).__name__}_{abs(hash(key)):x}")
-        entry = _entries[key] = FunctionType(
-            code, {"__name__": __name__, "__builtins__": __builtins__}
-        )
+        name = f"{type(module).__name__}_{abs(hash(key)):x}"
+        entry = _entries[key] = _private.with_own_code(_private.call_plainly, name)
     return entry

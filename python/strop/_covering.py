@@ -229,18 +229,21 @@ class Search:
                     stacklevel=4,
                 )
 
+    def _trace_first(self, grown: Sizes) -> None:
+        """A size of 1 that is broadcast, as a mask's are, cannot be symbolic."""
+        tries = [(grown, None), (grown, 1)] if grown != self._given else []
+        for sizes, fixed in (*tries, (self._given, None)):
+            with contextlib.suppress(Exception), _private.tracing_quietly():
+                return self._trace(sizes, fixed=fixed)
+        self._trace(self._given, fixed=1)
+
     def run(self, dynamic_shapes: Any) -> None:
         self._eager(self._given)
         grown = self._grown() if dynamic_shapes is None else self._given
-        # A size of 1 that is broadcast, as a mask's are, cannot be symbolic.
-        tries = [(grown, None), (grown, 1), (self._given, None), (self._given, 1)]
-        *early, last = tries[: 1 if dynamic_shapes is not None else 2 + 2 * (grown != self._given)]
-        for sizes, fixed in early:
-            with contextlib.suppress(Exception), _private.tracing_quietly():
-                self._trace(sizes, None, fixed)
-                break
+        if dynamic_shapes is None:
+            self._trace_first(grown)
         else:
-            self._trace(last[0], dynamic_shapes, last[1])
+            self._trace(grown, dynamic_shapes)
         for sizes in (self._given, *self._probes()):
             self._cover(sizes, may_trace=dynamic_shapes is None)
         if dynamic_shapes is None:

@@ -28,7 +28,6 @@ class Spread:
     engine: native.Spread | None = None  # One rank has nothing to exchange.
     autocast: Callable[[], contextlib.AbstractContextManager[Any]] | None = None
     compute_dtype: torch.dtype | None = None
-    result_dtype: torch.dtype = torch.float32
     blank: dict[str, Tensor] = field(default_factory=dict)  # Left without values by `meta`.
     pinned: int = 0  # How many `gathered` contexts are open.
     wholly_pinned: bool = False
@@ -183,7 +182,7 @@ class UnitCall(StandIn):
                 stack.callback(setattr, spread, "depth", spread.depth - 1)
                 lowered = None if spread.pinned else spread.compute_dtype
                 if lowered is not None:
-                    args, kwargs = _cast((args, kwargs), lowered, spread.result_dtype)
+                    args, kwargs = _cast((args, kwargs), lowered, torch.float32)
                 if spread.autocast is not None and (is_outermost or self.number == 0):
                     stack.enter_context(spread.autocast())
                     lowered = torch.bfloat16
@@ -193,7 +192,7 @@ class UnitCall(StandIn):
                 finally:
                     set_eval_frame(None)
                 if lowered is not None and self.number == 0:
-                    result = _cast(result, spread.result_dtype, lowered)
+                    result = _cast(result, torch.float32, lowered)
                 return self._hand_over(result)
         finally:
             set_eval_frame(handler)

@@ -4,6 +4,7 @@ import contextlib
 import sys
 import time
 from collections.abc import Callable, Iterator
+from types import FunctionType
 from typing import Any
 from unittest import mock
 
@@ -25,6 +26,12 @@ def set_call_hook(module: nn.Module, hook: Callable[..., Any] | None) -> None:
 def call_plainly(self: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Runs the module's hooks and `forward`. It is also where capture starts."""
     return self._call_impl(*args, **kwargs)
+
+
+def with_own_code(function: Callable[..., Any], name: str) -> FunctionType:
+    """Captures belong to a function's code, so this copy has its own. It has no globals."""
+    code = function.__code__.replace(co_name=name)
+    return FunctionType(code, {"__name__": __name__, "__builtins__": __builtins__})
 
 
 def all_calls_through(

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from torch._dynamo.eval_frame import skip_code
 from torch.nn.utils import clip_grad
 
+from strop._private.calls import with_own_code
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Methods of a module that an attribute of the instance can stand in for. Hooks would not do: they
@@ -38,11 +40,7 @@ _trampolines: "weakref.WeakValueDictionary[object, FunctionType]" = weakref.Weak
 
 def trampoline(architecture: object) -> Callable[..., Any]:
     """A copy of `call_by_class` in which a capture may start, as none does in torch's own code."""
-    name = f"unit_{abs(hash(architecture)):x}"
-    made = FunctionType(
-        call_by_class.__code__.replace(co_name=name),
-        {"__name__": __name__, "__builtins__": __builtins__},
-    )
+    made = with_own_code(call_by_class, f"unit_{abs(hash(architecture)):x}")
     return _trampolines.setdefault(architecture, made)
 
 

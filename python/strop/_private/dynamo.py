@@ -23,7 +23,7 @@ from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrate
 from torch.fx.experimental import _config as shape_config
 
 from strop._private.aot import unguarded_convolutions
-from strop._private.calls import call_plainly
+from strop._private.calls import call_plainly, with_own_code
 
 # Dynamo steers itself with these, so a backend must let them through.
 RESTARTS = (RestartAnalysis,)
@@ -208,11 +208,7 @@ def frozen_by_inductor(module: nn.Module, example: Sequence[Tensor]) -> Callable
     """It compiles now. Each module gets code of its own, and so its own limit on compilations."""
     from torch._inductor import config as inductor
 
-    template = call_plainly
-    entry = FunctionType(
-        template.__code__.replace(co_name=f"frozen_{id(module):x}"),
-        {"__name__": __name__, "__builtins__": __builtins__},
-    )
+    entry = with_own_code(call_plainly, f"frozen_{id(module):x}")
     compiled = torch.compile(entry, fullgraph=True)
     with inductor.patch(freezing=True):
         compiled(module, tuple(example), {})
