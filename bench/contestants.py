@@ -87,6 +87,15 @@ def strop_engine(model: nn.Module, inputs: Inputs, setup: Setup) -> list[Call]:
     return [partial(strop.compile(model), *inputs)] * setup.callers
 
 
+def strop_opened(model: nn.Module, inputs: Inputs, setup: Setup) -> list[Call]:
+    import strop
+
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.safetensors")
+        strop.export(model, inputs, path, dynamic_shapes=(None,) * len(inputs))
+        return [partial(strop.open(path), *inputs)] * setup.callers
+
+
 def require_engine_calls(model: nn.Module) -> None:
     import strop
 
@@ -95,7 +104,7 @@ def require_engine_calls(model: nn.Module) -> None:
         raise RuntimeError(f"no call ran on the engine; {report.eager_calls} ran eagerly")
 
 
-STROP = "strop"
+STROP, OPENED = "strop", "strop-open"
 
 CONTESTANTS: dict[str, Contestant] = {
     contestant.name: contestant
@@ -111,5 +120,6 @@ CONTESTANTS: dict[str, Contestant] = {
         ),
         Contestant("openvino", openvino, ("openvino", "openvino.frontend.pytorch.fx_decoder")),
         Contestant(STROP, strop_engine, ("strop",), verify=require_engine_calls),
+        Contestant(OPENED, strop_opened, ("strop",)),
     )
 }

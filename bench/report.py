@@ -10,7 +10,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from bench.contestants import STROP
+from bench.contestants import OPENED, STROP
 from bench.limits import Amounts
 from bench.race import Result
 from bench.stats import Lead, Summary, lead
@@ -71,8 +71,11 @@ class Table:
         finished = [(name, each.summary) for name, each in self.results.items() if each.summary]
         return dict(sorted(finished, key=cost))
 
-    def strop_lead(self) -> Lead | None:
-        return lead(STROP, self.ranking(), by_throughput=self.callers is not None)
+    def strop_lead(self, name: str = STROP) -> Lead | None:
+        """One way to call Strop is no peer of the other."""
+        field = self.ranking()
+        field.pop(OPENED if name == STROP else STROP, None)
+        return lead(name, field, by_throughput=self.callers is not None)
 
     def markdown(self) -> str:
         title = f"{self.workload}, callers: {self.callers}" if self.callers else self.workload
@@ -92,11 +95,12 @@ class Table:
                 f"- {STROP} does eager's products at {fma:.0%} of the FMA peak, and reads weights "
                 f"at {reading:.0%} of the bandwidth"
             )
-        if ahead := self.strop_lead():
-            notes.append(
-                f"- **{STROP} runs at {ahead.ratio:.2f}x the speed of {ahead.peer}**, the fastest "
-                f"peer ({ahead.lowest:.2f}x to {ahead.highest:.2f}x over the rounds)"
-            )
+        notes += [
+            f"- **{name} runs at {ahead.ratio:.2f}x the speed of {ahead.peer}**, the fastest "
+            f"peer ({ahead.lowest:.2f}x to {ahead.highest:.2f}x over the rounds)"
+            for name in (STROP, OPENED)
+            if (ahead := self.strop_lead(name))
+        ]
         return "\n\n".join(filter(None, [f"### {title}", "\n".join(rows), "\n".join(notes)]))
 
 

@@ -1,7 +1,6 @@
 """The reference workloads: real architectures with seeded random weights, so nothing is downloaded.
 
-Speed targets are stated on these. They are examples of their kinds: nothing in the
-product may recognise them by name or by shape.
+They are examples of their kinds: nothing in the product may recognise them by name or by shape.
 """
 
 from functools import partial

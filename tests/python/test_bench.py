@@ -154,12 +154,14 @@ def test_reports_give_the_lead_of_strop() -> None:
     results = {
         "eager": Result(rounds(2, 4), 0.1, 2**20, 0.0),
         "strop": Result(rounds(1, 2), 0.1, 2**20, 0.0),
+        "strop-open": Result(rounds(0.5, 1), 0.1, 2**20, 0.0),
         "broken": Result(max_error=math.inf, failure="wrong values"),
     }
     table = Table("tiny", None, results, limits.Amounts(0.75, 0.15))
     assert "at 50% of the FMA peak, and reads weights at 10%" in table.markdown()
-    assert list(table.ranking()) == ["strop", "eager"]
+    assert list(table.ranking()) == ["strop-open", "strop", "eager"]
     assert "strop runs at 2.00x the speed of eager" in table.markdown()
+    assert "strop-open runs at 4.00x the speed of eager" in table.markdown()
     run = json.loads(to_json(Machine.describe(threads=1), [table]))
     assert "2.00x eager" in draw([run])
     (saved,) = run["races"]
