@@ -177,7 +177,7 @@ class Shortcuts:
         self._misses += 1
         if self._hits >= 256:  # The last one paid for itself.
             self._hits, self._patience = 0, 2
-        if self._misses >= self._patience and native.Witness.supported:
+        if self._misses >= self._patience:
             self._misses, self._patience = 0, min(2 * self._patience, 4096)
             self._learn(module, names)
         return self._entry

@@ -3,6 +3,7 @@
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
 #include <cstring>
+#include <unordered_map>
 #include <unordered_set>
 
 #include "python/bindings.h"
@@ -13,8 +14,38 @@ namespace {
 
 namespace py = pybind11;
 
-// It reads the version counters of dictionaries, which later versions of Python phase out.
-constexpr bool kSupported = PY_VERSION_HEX < 0x030C0000;
+#if PY_VERSION_HEX >= 0x030C0000
+// Dictionaries no longer count their versions, but tell a watcher of each write.
+using Writes = std::shared_ptr<uint64_t>;
+
+/// Never destroyed, because dictionaries are still freed while the process exits.
+auto& watched_dicts() {
+  static auto* dicts = new std::unordered_map<const PyObject*, std::vector<Writes::weak_type>>;
+  return *dicts;
+}
+
+int on_write(PyDict_WatchEvent, PyObject* dict, PyObject*, PyObject*) {
+  if (const auto watched = watched_dicts().extract(dict)) {
+    for (const auto& each : watched.mapped()) {
+      if (const Writes writes = each.lock()) ++*writes;
+    }
+  }
+  return 0;
+}
+
+/// Counts the next write to `dict`, or its end.
+void count_next_write(PyObject* dict, const Writes& writes) {
+  static const int watcher = PyDict_AddWatcher(on_write);  // An interpreter has only a few.
+  if (watcher < 0 || PyDict_Watch(watcher, dict) < 0) {
+    PyErr_Clear();
+    ++*writes;
+    return;
+  }
+  auto& counts = watched_dicts()[dict];
+  std::erase_if(counts, [](const auto& each) { return each.expired(); });
+  counts.emplace_back(writes);
+}
+#endif
 
 /// A list of machine words, each with the value that it had.
 ///
@@ -22,6 +53,8 @@ constexpr bool kSupported = PY_VERSION_HEX < 0x030C0000;
 /// read, the earlier ones have shown that its object is still alive.
 class Witness {
  public:
+  Witness() { note(*writes_); }
+
   /// Notes the object's class, and what its attributes, items, code or contents are. Returns the
   /// objects that the caller must keep alive, so that no other can take their address.
   py::list add(py::handle handle) {
@@ -106,12 +139,16 @@ class Witness {
     std::memcpy(&value, address, sizeof(value));
   }
 
-  void note_version([[maybe_unused]] PyObject* dict) {
-#if PY_VERSION_HEX < 0x030C0000
-    if (dict != nullptr) note(reinterpret_cast<PyDictObject*>(dict)->ma_version_tag);
+  void note_version(PyObject* dict) {
+    if (dict == nullptr) return;
+#if PY_VERSION_HEX >= 0x030C0000
+    count_next_write(dict, writes_);
+#else
+    note(reinterpret_cast<PyDictObject*>(dict)->ma_version_tag);
 #endif
   }
 
+  std::shared_ptr<uint64_t> writes_ = std::make_shared<uint64_t>(0);
   std::vector<std::pair<const void*, uint64_t>> words_;
   std::vector<std::pair<const at::Tensor*, TensorFacts>> tensors_;
   std::pair<c10::DispatchKeySet, c10::DispatchKeySet> keys_ = thread_keys();
@@ -124,8 +161,7 @@ void bind_witness(py::module_& module) {
   py::class_<Witness>(module, "Witness")
       .def(py::init<>())
       .def("add", &Witness::add)
-      .def("holds", &Witness::holds)
-      .attr("supported") = kSupported;
+      .def("holds", &Witness::holds);
 }
 
 }  // namespace strop

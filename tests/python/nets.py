@@ -5,7 +5,6 @@ from torch import nn
 
 import strop
 from oracle import check_call
-from strop._native import native
 
 
 class Block(nn.Module):
@@ -44,6 +43,6 @@ def warmed():
     # The second call learns the shortcut, unless a garbage collection changes what it watches.
     for _ in range(64):
         check_call(model, image())
-        if model._compiled_call_impl.shortcuts._hits or not native.Witness.supported:
+        if model._compiled_call_impl.shortcuts._hits:
             return model
     raise AssertionError("no call took a shortcut past Dynamo's guards")

@@ -123,6 +123,22 @@ def test_follows_a_change(change):
     assert not torch.allclose(check_thrice(model, x), before)
 
 
+@pytest.mark.parametrize("through_vars", [False, True])
+def test_follows_a_write_that_the_interpreter_has_specialised(through_vars):
+    def write(options, scale):
+        options.scale = scale
+
+    model, x = strop.compile(make()[0]), torch.randn(3)
+    practice = Options()
+    if through_vars:
+        vars(practice)
+    for scale in range(1000):
+        write(practice, scale)
+    before = check_thrice(model, x)
+    write(model.options, 7.0)
+    assert not torch.allclose(check_thrice(model, x), before)
+
+
 def test_an_argument_that_stops_being_an_attribute():
     model = strop.compile(make()[0])
     for other in (model.options, Options()):
