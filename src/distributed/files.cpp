@@ -257,8 +257,8 @@ class Saving {
   std::vector<uint32_t> sums_;              // This rank's shares.
 };
 
-/// Tells files apart without reading them whole: Strop's have their checksums at the start. Empty
-/// for what is not a readable file.
+/// Tells files apart without reading them whole: Strop's have their checksums at the start, and
+/// torch's at the end. Empty for what is not a readable file.
 std::string fingerprint(const store::Path& path) {
   try {
     const store::File file = store::File::open(path);
@@ -267,7 +267,9 @@ std::string fingerprint(const store::Path& path) {
     header = header <= store::kMaxHeaderBytes ? header : 0;
     std::vector<std::byte> start(std::min<int64_t>(file.size(), header + store::kBlockBytes));
     file.read(0, start);
-    return str(file.size(), " ", store::checksum(start));
+    std::vector<std::byte> end(std::min<int64_t>(file.size(), store::kBlockBytes));
+    file.read(file.size() - std::ssize(end), end);
+    return str(file.size(), " ", store::checksum(start), " ", store::checksum(end));
   } catch (const Error&) {
     return "";
   }

@@ -37,12 +37,18 @@ Flat::Flat(Group& group, const std::vector<const Parameter*>& parameters, c10::D
   gathered_.release_memory();
 }
 
+at::Tensor Flat::part(int rank) const {
+  return gathered_.tensor().narrow(0, rank * shard_.numel(), shard_.numel());
+}
+
+bool Flat::is_as_sent() const {
+  const at::Tensor sent = part(group_.rank());
+  return has_same_bytes(sent, shard_.to(sent.dtype()));
+}
+
 void Flat::start_gather() {
   finish_gather();
   gathered_.take_memory();
-  const auto part = [&](int rank) {
-    return gathered_.tensor().narrow(0, rank * shard_.numel(), shard_.numel());
-  };
   const at::Tensor own = part(group_.rank()).copy_(shard_);
   std::vector<Message> messages;
   for (const int peer : group_.peers()) {

@@ -18,6 +18,8 @@ class Flat {
   /// Always into the same storage, because autograd has saved views of it.
   void start_gather();
   void finish_gather() { gather_.wait(); }
+  /// Whether this rank's part of the gathered buffer still equals its slices.
+  bool is_as_sent() const;
   /// Gives the buffer's memory to the next gather, of whichever unit.
   void free();
   bool has_view(const at::Tensor& tensor) const;
@@ -25,6 +27,8 @@ class Flat {
  private:
   Flat(Group& group, const std::vector<const Parameter*>& parameters, c10::Device device,
        const Dims& offsets);
+
+  at::Tensor part(int rank) const;
 
   Group& group_;
   at::Tensor shard_;

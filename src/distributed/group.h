@@ -23,7 +23,6 @@ class Exchange {
  public:
   Exchange() = default;
   void wait();
-  bool is_pending() const { return round_ != nullptr; }
 
  private:
   friend class Group;

@@ -3,6 +3,7 @@
 #include <ATen/ops/empty.h>
 #include <torch/csrc/autograd/engine.h>
 
+#include "torch/nodes.h"
 #include "torch/result_memory.h"
 
 namespace strop::distributed {
@@ -11,19 +12,8 @@ namespace {
 namespace autograd = torch::autograd;
 using autograd::Node;
 using Tensors = std::vector<at::Tensor>;
-using NodePointer = decltype(autograd::Edge::function);
 
 constexpr uint64_t kLeaf = UINT64_MAX;  // Such nodes run as soon as they can.
-
-/// Versions of torch differ in how they hold nodes.
-template <class T, class Pointer = NodePointer, class... Args>
-Pointer make_node(Args&&... args) {
-  if constexpr (std::is_same_v<Pointer, std::shared_ptr<Node>>) {
-    return std::make_shared<T>(std::forward<Args>(args)...);
-  } else {
-    return c10::make_intrusive<T>(std::forward<Args>(args)...);
-  }
-}
 
 template <class Pointer>
 void set_accumulator(const at::Tensor& parameter, const Pointer& node) {

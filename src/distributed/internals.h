@@ -31,7 +31,6 @@ class Refillable {
   Refillable(int64_t count, c10::ScalarType dtype, c10::Device device);
 
   const at::Tensor& tensor() const { return tensor_; }
-  bool has_memory() const { return has_memory_; }
   void take_memory();
   /// Until it has memory again, using a view raises an error.
   void release_memory();

@@ -1,5 +1,9 @@
 #include "distributed/member.h"
 
+#include <cstring>
+
+#include "torch/internals.h"
+
 namespace strop::distributed {
 namespace {
 
@@ -7,11 +11,13 @@ namespace {
 /// gathered buffer, a backward pass that goes unseen raises, and never computes with a slice.
 constexpr int64_t kGatheredVersions = 1 << 30;
 
-int64_t version_of(const at::Tensor& tensor) {
-  return tensor.is_inference() ? 0 : tensor._version();
-}
-
 }  // namespace
+
+bool has_same_bytes(const at::Tensor& a, const at::Tensor& b) {
+  if (a.numel() == 0) return true;
+  if (a.is_cpu()) return std::memcmp(a.const_data_ptr(), b.const_data_ptr(), a.nbytes()) == 0;
+  return a.view(at::kByte).equal(b.view(at::kByte));
+}
 
 Member::Member(const Parameter& parameter, int64_t offset, int rank, const at::Tensor& shard,
                const at::Tensor& gathered)
@@ -39,6 +45,7 @@ void Member::adopt(const std::weak_ptr<Spread>& owner, const Sink::Take& take) {
     const auto alive = owner.lock();
     if (!alive) return;
     const Unobserved unobserved;
+    drop_if_cleared();
     const bool held = holds_back();
     add_gradient(
         (given.is_sparse() ? given.to_dense() : given).clone(c10::MemoryFormat::Contiguous));
@@ -81,7 +88,6 @@ void Member::turn() {
     std::swap(tensor_.mutable_grad(), hidden_gradient_);  // Dynamo checks its shape.
   }
   face_ = next;
-  shown_version_ = version_of(tensor_);
   show(tensor_, next == Face::slice ? slice_ : next == Face::gathered ? whole_ : pinned_);
   (next == Face::slice      ? slice_sink_
    : next == Face::gathered ? whole_sink_
@@ -97,8 +103,14 @@ void Member::set_in_use(bool is_in_use) {
 // No version tells of a write through `.data`. Copying back costs what comparing would.
 void Member::keep_writes() {
   if (face_ != Face::gathered || own_.count == 0 || tensor_.sizes() != whole_.sizes()) return;
-  if (whole_.dtype() == slice_.dtype() || version_of(tensor_) != shown_version_)
-    slice_.view(-1).copy_(own_.of(tensor_.detach().contiguous()));
+  const at::Tensor own = slice_.view(-1);
+  const at::Tensor shown = own_.of(tensor_.detach().contiguous());
+  if (shown.dtype() == own.dtype()) {
+    own.copy_(shown);
+  } else if (const at::Tensor rounded = own.to(shown.dtype()); !has_same_bytes(shown, rounded)) {
+    // The elements that were not written to keep their precision.
+    own.copy_(own.where(shown.eq(rounded), shown.to(own.dtype())));
+  }
 }
 
 void Member::pin(const at::Tensor& whole) {
@@ -151,19 +163,26 @@ void Member::run_hooks_if_added() {
 void Member::hold_back() {
   at::Tensor& total = gradient();
   if (!total.defined()) total = slice_.new_zeros(slice_.sizes());
+  // A negative zero tells `zero_` from arithmetic, such as clipping, on a gradient of zeros.
+  if (total.numel() > 0) {
+    const at::Tensor first = total.detach().as_strided({1}, {1});
+    first.masked_fill_(first.eq(0), -0.0);
+  }
   token_ = total;
   token_version_ = version_of(total);
 }
 
-bool Member::holds_back() {
-  if (!token_.defined()) return false;
-  const bool is_cleared = !token_.is_same(gradient()) ||
-                          (version_of(token_) != token_version_ && !token_.any().item<bool>());
-  if (is_cleared) {
-    token_.reset();
-    unsent_.reset();
+void Member::drop_if_cleared() {
+  if (!token_.defined()) return;
+  if (token_.is_same(gradient())) {
+    if (version_of(token_) == token_version_) return;
+    require(has_same_bytes(token_.contiguous(), token_.new_zeros(token_.sizes())),
+            "the gradient of '", name_,
+            "' was changed while no_backward_sync held back a part of it; clip or scale it after "
+            "the last backward of a step");
   }
-  return !is_cleared;
+  token_.reset();
+  unsent_.reset();
 }
 
 }  // namespace strop::distributed

@@ -13,6 +13,9 @@ struct Range {
   at::Tensor of(const at::Tensor& tensor) const { return tensor.view(-1).narrow(0, begin, count); }
 };
 
+/// Of two contiguous tensors of one type and size.
+bool has_same_bytes(const at::Tensor& a, const at::Tensor& b);
+
 /// One sharded parameter. It stays the same tensor, and shows one of three things: this rank's
 /// slice, the gathered buffer during its unit's calls, or a whole copy while it is pinned.
 ///
@@ -65,7 +68,8 @@ class Member {
   /// Unsent gradients wait for a later pass. `.grad` stands for them, so that clearing it, as
   /// `zero_grad` does, throws them away.
   void hold_back();
-  bool holds_back();
+  void drop_if_cleared();
+  bool holds_back() const { return token_.defined(); }
   void stop_holding_back() { token_.reset(); }
 
  private:
@@ -90,7 +94,6 @@ class Member {
   Face face_ = Face::slice;
   bool is_in_use_ = false;
   int pins_ = 0;
-  int64_t shown_version_ = 0;
 
   at::Tensor hidden_gradient_;  // The slice's, while the gathered buffer is shown.
   at::Tensor unsent_;           // Whole.

@@ -70,6 +70,18 @@ void Shards::fetch(int unit) {
   holding.is_current = true;
 }
 
+/// The model's code may have written to the slices, on any rank, since they were sent.
+void Shards::forget_if_stale(int unit) {
+  Holding& holding = holdings_[unit];
+  if (!holding.is_current || holding.users > 0 || holding.flats.empty()) return;
+  for (const int i : holding.parameters) members_[i]->absorb();
+  const std::string fresh = "fresh";
+  const auto told = group_->all_gather(
+      str("a call that uses '", members_[holding.parameters[0]]->name(), "'"),
+      std::ranges::all_of(holding.flats, &Flat::is_as_sent) ? fresh : std::string());
+  holding.is_current = std::ranges::count(told, fresh) == std::ssize(told);
+}
+
 /// If it throws, nothing more is shown than before.
 void Shards::acquire(const std::vector<int>& units) {
   for (const int unit : units) fetch(unit);
@@ -126,7 +138,10 @@ void Shards::enter(int unit) {
     previous_ = -1;
   }
   if (const int guess = std::exchange(prefetched_, -1); guess >= 0 && guess != unit) free(guess);
-  for (const int needed : holding.needs) fetch(needed);
+  for (const int needed : holding.needs) {
+    if (is_forward) forget_if_stale(needed);
+    fetch(needed);
+  }
   if (is_forward) {
     if (previous_ >= 0) holdings_[previous_].successor = unit;
     previous_ = unit;
@@ -159,11 +174,14 @@ void Shards::leave(int unit) {
   release(needs);
   if (call.is_taped) record();
   for (const int needed : needs) {
-    // Backward starts with the root, and with whatever a checkpoint has just repeated.
-    if (!call.is_taped || !(keep_gathered_ || needed == 0 || !passes_.empty())) free(needed);
+    // Backward starts with the root, the last unit, and whatever a checkpoint has just repeated.
+    const bool is_wanted_soon = needed == 0 || needed == last_ || !passes_.empty();
+    if (!call.is_taped || !(keep_gathered_ || is_wanted_soon)) free(needed);
   }
   if (std::ranges::any_of(calls_, &Call::gathers) || !passes_.empty()) return;
   if (previous_ >= 0) holdings_[previous_].successor = -1;
+  const int guess = std::exchange(last_, unit == 0 ? previous_ : -1);
+  if (guess > 0 && guess != last_ && !keep_gathered_) free(guess);
   if (prefetched_ >= 0) free(std::exchange(prefetched_, -1));
 }
 
@@ -182,9 +200,8 @@ bool Shards::is_gathered(const at::Tensor& result) const {
 bool Shards::holds_back() {
   const std::scoped_lock lock(mutex_);
   const Unobserved unobserved;
-  bool any = false;
-  for (Member* member : members_) any = member->holds_back() || any;
-  return any;
+  for (Member* member : members_) member->drop_if_cleared();
+  return std::ranges::any_of(members_, &Member::holds_back);
 }
 
 void Shards::pin(const std::vector<int>& parameters, const std::string& what) {

@@ -33,7 +33,8 @@ class Shards final : public Spread {
   void before_node(Moment moment, bool insists) override;
   /// Whether this result of the current call would lose its memory when the call ends.
   bool is_gathered(const at::Tensor& result) const;
-  /// Whether there are gradients that `sends` has kept from the slices.
+  /// Whether there are gradients that `sends` has kept from the slices, and that `zero_grad`
+  /// has not cleared since. Those that it has are dropped.
   bool holds_back();
 
   /// Whose changes to pinned parameters go into the slices.
@@ -71,6 +72,7 @@ class Shards final : public Spread {
 
   // Units' memory.
   void fetch(int unit);
+  void forget_if_stale(int unit);
   void acquire(const std::vector<int>& units);
   void release(const std::vector<int>& units);
   void free(int unit);
@@ -93,6 +95,7 @@ class Shards final : public Spread {
   Tape tape_;
   std::vector<Call> calls_;                    // In progress.
   int previous_ = -1;                          // The unit that was called last.
+  int last_ = -1;                              // The same, when the root's previous call ended.
   int prefetched_ = -1;                        // For the call that is expected next.
   std::vector<std::shared_ptr<Pass>> passes_;  // A reentrant checkpoint nests them.
   int foreign_pass_ = -1;                      // One that has nothing to do with this model.

@@ -31,7 +31,7 @@ class Spread : public Listener, public std::enable_shared_from_this<Spread> {
 
   virtual bool is_in_pass() const = 0;
 
-  /// Otherwise a backward pass keeps its gradients on this rank, for a later one to send.
+  /// While false, a backward pass keeps its gradients on this rank, for a later one to send.
   bool sends = true;
 
  protected:

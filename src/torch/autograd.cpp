@@ -8,23 +8,13 @@
 
 #include "torch/internals.h"
 #include "torch/invocation.h"
+#include "torch/nodes.h"
 
 namespace strop {
 namespace {
 
 namespace autograd = torch::autograd;
 using Tensors = std::vector<at::Tensor>;
-using NodePointer = decltype(autograd::Edge::function);
-
-/// Versions of torch differ in how they hold nodes.
-template <class T, class Pointer = NodePointer, class... Args>
-Pointer make_node(Args&&... args) {
-  if constexpr (std::is_same_v<Pointer, std::shared_ptr<autograd::Node>>) {
-    return std::make_shared<T>(std::forward<Args>(args)...);
-  } else {
-    return c10::make_intrusive<T>(std::forward<Args>(args)...);
-  }
-}
 
 bool is_defined(const at::Tensor& tensor) { return tensor.defined(); }
 
@@ -48,6 +38,7 @@ class Backward final : public autograd::Node {
       const c10::IValue& value = values[place];
       saved_.emplace_back(value.isTensor() ? value.toTensor() : at::Tensor(), false);
     }
+    is_freed_.resize(saved_.size());
     if (!replay_) return;
     for (const c10::IValue& input : values.first(num_outputs())) {
       const at::Tensor* tensor = input.isTensor() ? &input.toTensor() : nullptr;
@@ -84,7 +75,16 @@ class Backward final : public autograd::Node {
   }
 
   void will_release_variables() override { is_last_use_ = true; }
-  void release_variables() override { change_users(0, true); }
+  void release_variables() override {
+    is_last_use_ = false;
+    change_users(0, true);
+  }
+
+  /// A pass is on its way here, so the last result's leaving must not free anything yet.
+  void expect_pass() {
+    const std::scoped_lock lock(users_mutex_);
+    has_ended_ = false;
+  }
 
   /// What no backward pass has used yet is kept while a result may still start another.
   void change_users(int change, bool has_ended = false) {
@@ -101,7 +101,7 @@ class Backward final : public autograd::Node {
 
  private:
   static int64_t version_of(const c10::IValue& value) {
-    return value.isTensor() && !value.toTensor().is_inference() ? value.toTensor()._version() : 0;
+    return value.isTensor() ? strop::version_of(value.toTensor()) : 0;
   }
 
   Tensors apply(Tensors&& given) override {
@@ -139,6 +139,18 @@ class Backward final : public autograd::Node {
     return gradients;
   }
 
+  /// Eager saves a tensor once for each op that needs it, so results that share no op can each
+  /// have a backward pass of their own.
+  at::Tensor unpack(size_t k) {
+    require(!is_freed_[k], "it goes a second time through what an earlier pass has freed");
+    at::Tensor tensor = saved_[k].unpack();
+    if (is_last_use_ && std::cmp_greater_equal(trainable_->wiring().saved[k], num_outputs())) {
+      saved_[k].reset_data();
+      is_freed_[k] = true;
+    }
+    return tensor;
+  }
+
   Tensors run(const Tensors& tangents, const std::vector<bool>& wanted) {
     std::vector<size_t> differentiable;
     std::vector<bool> given;
@@ -158,13 +170,7 @@ class Backward final : public autograd::Node {
         invocation.add(held.emplace_back(make()));
       };
       for (const Number& symbol : symbols_) invocation.add(symbol);
-      for (autograd::SavedVariable& each : saved_) {
-        add([&] {
-          const at::Tensor tensor = each.unpack();
-          if (is_last_use_) each.reset_data();
-          return tensor;
-        });
-      }
+      for (size_t k = 0; k < saved_.size(); ++k) add([&] { return unpack(k); });
       for (const size_t i : differentiable)
         add([&] { return tangents[i].defined() ? tangents[i] : input_metadata(i).zeros_like(); });
       invocation.prepare(profile_);
@@ -181,6 +187,7 @@ class Backward final : public autograd::Node {
   std::shared_ptr<Profile> profile_;
   std::vector<Number> symbols_;
   std::vector<autograd::SavedVariable> saved_;
+  std::vector<bool> is_freed_;
   std::vector<c10::IValue> inputs_;  // For a replay.
   std::vector<int64_t> versions_;
   std::atomic<bool> is_last_use_ = false;
@@ -239,6 +246,7 @@ class Tap final : public autograd::Node {
   }
 
   Tensors apply(Tensors&& given) override {
+    call().expect_pass();
     Tensors gradients(num_outputs());
     const bool is_cut = given[0].defined() && has_observed_source();
     gradients[is_cut ? 1 : 0] = given[0];

@@ -61,11 +61,14 @@ class Checkpoint {
   };
   void verify(const std::vector<std::string>& names, store::Progress progress,
               const std::vector<Part>& parts = {}) const;
-  /// Overwrites tensors of the entries' sizes, of any dtype, strides and device. It checks nothing.
+
+  // Only `verify` looks at checksums.
+
+  /// Overwrites tensors of the entries' sizes, of any dtype, strides and device.
   /// With `begins`, each takes as many elements as it has, from that one on.
   void read_into(const NamedTensors& targets, store::Progress progress,
                  const Dims& begins = {}) const;
-  /// A tensor that is read from the file only as it is touched. It checks nothing.
+  /// A tensor that is read from the file only as it is touched.
   at::Tensor view(const std::string& name);
 
  private:

@@ -121,7 +121,7 @@ uint64_t watch(const at::Tensor& parameter) {
     watcher.mark = storage.data_ptr().get_context();
     watcher.generation = ++generations;
   }
-  const uint64_t version = parameter.is_inference() ? 0 : parameter._version();
+  const uint64_t version = version_of(parameter);
   return watcher.generation << 20U | (version & 0xfffffU);
 }
 

@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-// Everything that relies on torch's private C++ API.
+// Dispatch state and the weight watcher, which rely on torch's private C++ API.
 namespace strop {
 
 /// Why this thread's ops must reach torch one by one (a tracer, a dispatch mode, vmap); or null.
@@ -31,5 +31,10 @@ void unwatch(const at::Tensor& parameter);
 /// Moves a parameter that is privately mapped from a file, as `from_pretrained` leaves it, into
 /// torch's own memory, where it is aligned and can be watched. Does nothing to any other.
 void take_out_of_file(const at::Tensor& parameter);
+
+/// Autograd's count of writes. A tensor made under inference mode has none, and gives 0.
+inline int64_t version_of(const at::Tensor& tensor) {
+  return tensor.is_inference() ? 0 : tensor._version();
+}
 
 }  // namespace strop

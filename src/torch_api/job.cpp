@@ -71,8 +71,11 @@ std::shared_ptr<Model> set_up(const std::shared_ptr<Group>& group, torch::nn::Mo
     model->spread = std::make_shared<distributed::Replicas>(group, parameters);
     model->spread->enter(0);
   }
-  for (const auto& [name, buffer] : outline.buffers)
-    group->broadcast(str("setting up '", name, "'"), buffer);
+  for (const auto& [name, buffer] : outline.buffers) {
+    // The further names of a tied parameter are buffers.
+    if (!model->numbers.contains(buffer.unsafeGetTensorImpl()))
+      group->broadcast(str("setting up '", name, "'"), buffer);
+  }
   const std::scoped_lock lock(listing);
   std::erase_if(models, [](const auto& each) { return each.expired(); });
   models.push_back(model);
@@ -87,6 +90,11 @@ std::optional<Sharded> sharded(const at::Tensor& parameter) {
   const distributed::Member& member = model->shards->member(number);
   if (!member.shows_slice()) return std::nullopt;
   return Sharded{{member.sizes(), member.own().begin}, model->group};
+}
+
+bool is_gathered(const at::Tensor& parameter) {
+  const auto [model, number] = find(parameter.unsafeGetTensorImpl());
+  return model && model->shards != nullptr && !model->shards->member(number).shows_slice();
 }
 
 Guard shard(torch::nn::Module& model, const ShardOptions& options, double timeout_s) {

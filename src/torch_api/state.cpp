@@ -94,6 +94,8 @@ class Saving {
  private:
   Json keep(const std::string& name, const at::Tensor& tensor, const at::Tensor& parameter) {
     require(tensor.defined(), "'", name, "' cannot be saved: it is undefined");
+    require(!is_gathered(parameter) || tensor.is_same(parameter), "'", name,
+            "' is a slice; save an optimizer outside strop::gathered");
     tensors.emplace_back(name, tensor);
     if (const auto part = sharded(parameter); part && tensor.sizes() == parameter.sizes())
       slices[name] = part->slice;
@@ -108,6 +110,9 @@ class Loading {
  public:
   Loading(const State& state, const store::Path& path, bool strict)
       : file_(path), names_(parameter_names_in(state)), is_strict_(strict) {
+    modules_ = std::ranges::count_if(state.entries, [](const State::Entry& entry) {
+      return std::holds_alternative<Module*>(entry.value);
+    });
     const auto& metadata = file_.reader().header().metadata;
     if (metadata.contains(kState)) tree_ = Json::parse(metadata.at(kState));
     for (const State::Entry& entry : state.entries)
@@ -133,6 +138,7 @@ class Loading {
 
   /// `target` has the shape that `parameter` shows.
   void read(const std::string& name, const at::Tensor& target, const at::Tensor& parameter) {
+    require(!is_gathered(parameter), "'", name, "' cannot be loaded inside strop::gathered");
     const auto part = sharded(parameter);
     const Slice slice = part ? part->slice : Slice{target.sizes().vec()};
     const Dims found = Checkpoint::sizes_of(file_.entry(name));
@@ -154,7 +160,8 @@ class Loading {
     return paths.empty() ? "" : paths[0];
   }
 
-  void plan(const std::string& /*key*/, const Json* saved, Module* module) {
+  void plan(const std::string& own_key, const Json* saved, Module* module) {
+    if (saved == nullptr && modules_ > 1) return missing(own_key);
     const std::string prefix = prefix_for(saved);
     const NamedTensors state = frontend::outline(*module).state;
     std::set<std::string> known;
@@ -235,6 +242,7 @@ class Loading {
   Checkpoint file_;
   std::map<const void*, std::string> names_;
   bool is_strict_;
+  int64_t modules_ = 0;
   Json tree_;
   NamedTensors targets_;
   Dims begins_;

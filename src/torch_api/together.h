@@ -13,6 +13,8 @@ struct Sharded {
 };
 /// Empty unless this is a parameter that shows a slice.
 std::optional<Sharded> sharded(const at::Tensor& parameter);
+/// Whether it is sharded, and whole for now.
+bool is_gathered(const at::Tensor& parameter);
 
 void save_on(distributed::Group& group, const State& state, const store::Path& path,
              bool with_random_state);

@@ -81,5 +81,7 @@ def test_ranks_without_python_train_as_one_and_resume_on_any_number(tmp_path):
     state = {"model": model, "optimizer": optimizer, "step": 0}
     strop.load(state, tmp_path / "spread")
     assert state["step"] == optimizer.state[model.head.bias]["step"] == 6
-    model.head(torch.ones(16)).requires_grad_().backward()
+    with torch.enable_grad():
+        model.head(torch.ones(16)).backward()
     optimizer.step()
+    assert optimizer.state[model.head.bias]["step"] == 7

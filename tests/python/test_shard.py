@@ -152,9 +152,14 @@ def test_a_backward_that_fails_or_goes_unseen_does_no_harm():
         odd(batch(0))
         with pytest.raises(RuntimeError, match="is at version"):
             odd.blocks[0].extra.backward()
-        strop.Job().backward(odd(batch(0)).sum() * 0 + odd.blocks[0].extra)
-        odd(batch(0))
-        strop.Job().backward(odd.blocks[0].extra)
+        odd.zero_grad()
+        plain = seeded(Odd)
+        for each in (odd, plain):
+            strop.Job().backward(each(batch(0)).sum() * 0 + each.blocks[0].extra)
+            each(batch(0))
+            strop.Job().backward(each.blocks[0].extra)
+        norms = [nn.utils.clip_grad_norm_(each.blocks.parameters(), 1) for each in (odd, plain)]
+        torch.testing.assert_close(*norms)
 
     on_ranks(2, body)
 
@@ -401,3 +406,56 @@ def test_optimizers_work_or_are_refused_by_name():
         assert_same_state(model, seeded(), 0)
 
     on_ranks(2, body)
+
+
+class Clamping(Tied):
+    """It writes to a unit's slices just before the unit's call, when they are on their way."""
+
+    def forward(self, ids):
+        x = self.embed(ids)
+        for block in self.blocks:
+            block.down.weight.data.clamp_(-0.1, 0.1)
+            x = block(x)
+        return self.head(x)
+
+
+def test_a_write_to_a_prefetched_unit_counts():
+    on_ranks(2, lambda rank: check_training(rank, 2, Clamping, units=Block) and None)
+
+
+def test_a_write_in_bf16_leaves_the_other_elements_their_precision():
+    class Zeroing(nn.Linear):
+        def forward(self, x):
+            self.weight.data[0] = 0
+            return super().forward(x.to(self.weight.dtype))
+
+    def body(rank):
+        model, plain = (seeded(lambda: Zeroing(4, 4)) for _ in range(2))
+        for each in (plain, strop.shard(model, compute_dtype=torch.bfloat16)):
+            each(torch.ones(4))
+        assert_same_state(model, plain, 0)
+
+    on_ranks(2, body)
+
+
+def test_clipping_gradients_that_are_held_back_is_refused():
+    def body(rank):
+        job = strop.Job("shard")
+        model = job.setup(nn.Linear(4, 4, bias=False))
+        for change in (torch.Tensor.zero_, lambda grad: grad.clamp_(-1, 1).mul_(0.5)):
+            with job.no_backward_sync(model):
+                job.backward(model(torch.ones(4)).sum())
+            change(model.weight.grad)
+        with pytest.raises(RuntimeError, match="clip or scale it after the last backward"):
+            job.backward(model(torch.ones(4)).sum())
+
+    on_ranks(2, body)
+
+
+def test_empty_init_keeps_given_weights():
+    table = torch.randn(5, 3)
+    with strop.Job("shard").init_module(empty_init=True):
+        given, own = nn.Embedding.from_pretrained(table, freeze=False), nn.Linear(3, 3)
+        own.weight = nn.Parameter(torch.eye(3))
+    assert torch.equal(given.weight, table) and torch.equal(own.weight, torch.eye(3))
+    assert own.bias.is_meta
