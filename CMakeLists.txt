@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.22)
 project(strop VERSION 0.1.0 LANGUAGES C CXX)
 
 option(STROP_PYTHON "Build the Python extension, against the installed torch" OFF)
-option(STROP_TORCH "Build strop::torch, against the installed torch" ${STROP_PYTHON})
+option(STROP_TORCH "Build strop::torch, as the extension does too" OFF)
 option(STROP_TESTS "Build the engine's tests" OFF)
 option(STROP_WERROR "Treat warnings as errors" OFF)
 # Most of a file's compile time goes to its headers and their templates.
@@ -63,13 +63,14 @@ target_compile_options(strop_passes PRIVATE -O1)
 
 # Highway has each kernel's file include itself.
 set_target_properties(strop_kernels PROPERTIES UNITY_BUILD OFF)
-# Vectors must have a fixed size, which rules out SVE and RVV. The other targets add build time and
-# no speed. Products are contracted only where a kernel asks, so that chains round as eager's do.
-set(STROP_UNUSED_TARGETS "(HWY_SSSE3|HWY_SSE4|HWY_AVX3_DL|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128|HWY_RVV)")
-target_compile_definitions(strop_kernels PUBLIC "HWY_DISABLED_TARGETS=${STROP_UNUSED_TARGETS}")
+# Vectors must have a fixed size, which rules out SVE and RVV. Other targets would add build time and
+# no speed, and dot-inl.h would not know them. The bit after NEON's is NEON without AES.
+set(STROP_TARGETS "HWY_AVX3|HWY_AVX2|HWY_NEON|HWY_NEON<<1|HWY_EMU128|HWY_SCALAR")
+target_compile_definitions(strop_kernels PUBLIC "HWY_DISABLED_TARGETS=(~(${STROP_TARGETS}))")
+# Products are contracted only where a kernel asks, so that chains round as eager's do.
 target_compile_options(strop_kernels PRIVATE -ffp-contract=off -fno-math-errno -fno-strict-aliasing)
 
-if(STROP_TORCH)
+if(STROP_TORCH OR STROP_PYTHON)
   include(cmake/torch.cmake)
   strop_layer(torch strop_passes strop_engine strop_libtorch)
   strop_layer(distributed strop_torch)

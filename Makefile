@@ -18,7 +18,7 @@ export CCACHE_BASEDIR := $(CURDIR)
 # Without cached bytecode, each process that imports torch takes four times as long to start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup llvm sanitized demo test test-cpp test-sanitizers test-python lint format bench clean
+.PHONY: setup llvm sanitized demo test test-cpp test-sanitizers test-python test-cross lint format bench clean
 .NOTPARALLEL:
 
 setup: build/installed
@@ -79,6 +79,17 @@ test-sanitizers: sanitized
 test-python: setup .venv/group-test .venv/group-bench
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist worksteal -m '$(MARKS)'
 
+# The engine's tests on the architecture that this machine is not, under emulation.
+OTHER := $(if $(filter aarch64,$(shell uname -m)),x86_64,aarch64)
+DEBIAN := $(if $(filter aarch64,$(OTHER)),arm64,amd64)
+test-cross: build/packages
+	scripts/install-packages qemu-user g++-$(subst _,-,$(OTHER))-linux-gnu \
+		libhwy-dev:$(DEBIAN) libgtest-dev:$(DEBIAN) libdeflate-dev:$(DEBIAN)
+	cmake -S . -B build/cross -G Ninja -DSTROP_TESTS=ON -DSTROP_WERROR=$(WERROR) -DCMAKE_SYSTEM_NAME=Linux \
+		-DCMAKE_C_COMPILER=$(OTHER)-linux-gnu-gcc -DCMAKE_CXX_COMPILER=$(OTHER)-linux-gnu-g++ --log-level=WARNING
+	cmake --build build/cross --target strop_tests
+	qemu-$(OTHER) -cpu max build/cross/tests/cpp/strop_tests --gtest_brief=1
+
 lint: llvm setup .venv/group-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
@@ -89,7 +100,7 @@ lint: llvm setup .venv/group-lint
 		-extra-arg=-Wno-error -extra-arg=-idirafter$$(g++ -print-file-name=include) \
 		'$(CURDIR)/(src|tests|examples|bench|build/python/.*Unity)/'
 
-format: .venv/group-lint
+format: llvm .venv/group-lint
 	$(BIN)/ruff check --fix-only --quiet .
 	$(BIN)/ruff format --quiet .
 	@clang-format-$(LLVM) -i $(CXX_FILES)

@@ -35,7 +35,6 @@ install(FILES include/strop/engine.h DESTINATION ${root}include/strop)
 if(TARGET strop_torch)
   file(GLOB sources CONFIGURE_DEPENDS src/torch_api/*.cpp)
   strop_library(torch strop_distributed ${sources})
-  target_include_directories(torch SYSTEM PRIVATE ${STROP_TORCH_DIR}/include/torch/csrc/api/include)
   # It only passes calls on, and libtorch's templates are slow to optimise.
   target_compile_options(torch PRIVATE -O0)
   # In a unity build, GCC takes each source for a header.

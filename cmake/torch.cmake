@@ -16,7 +16,8 @@ string(REGEX MATCH "^[0-9]+\\.[0-9]+" STROP_TORCH_VERSION ${STROP_TORCH_VERSION}
 
 # Its headers include the pybind11 that it was built with. Its thread pool is inlined OpenMP.
 add_library(strop_libtorch INTERFACE)
-target_include_directories(strop_libtorch SYSTEM INTERFACE ${STROP_TORCH_DIR}/include)
+target_include_directories(strop_libtorch SYSTEM INTERFACE
+  ${STROP_TORCH_DIR}/include ${STROP_TORCH_DIR}/include/torch/csrc/api/include)
 target_link_libraries(strop_libtorch INTERFACE
   ${STROP_TORCH_DIR}/lib/libc10.so ${STROP_TORCH_DIR}/lib/libtorch_cpu.so OpenMP::OpenMP_CXX)
 

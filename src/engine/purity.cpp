@@ -57,7 +57,7 @@ bool is_checked_private_op(std::string_view name) {
                       "__rshift__"});
 }
 
-/// So do most of the ops behind gradients. These check their sizes, and follow no unchecked index.
+/// Most ops behind gradients check too little. These check sizes, and follow no unchecked index.
 bool is_checked_gradient(std::string_view name) {
   return among(name, {"_adaptive_avg_pool2d_backward",
                       "_adaptive_avg_pool3d_backward",

@@ -38,7 +38,7 @@ Head head_of(const Attention& p, int64_t index) {
 
 /// How many keys the queries before `end` have to visit. Torch's kernel multiplies hidden values by
 /// zero up to the end of a block of 512, so a NaN among them counts.
-int64_t visible_keys(const Attention& p, const Head& head, int64_t end) {
+int64_t keys_to_visit(const Attention& p, const Head& head, int64_t end) {
   if (!p.causal || end >= p.keys) return p.keys;
   const int64_t limit = std::min(round_up(end, 512), p.keys);
   for (int64_t key = end; key < limit; ++key) {
@@ -64,7 +64,7 @@ void keep_statistics(const Attention& p, int64_t query, float peak, float total)
 
 /// One query, with the keys across the lanes: the decoding step.
 void attend_row(const Attention& p, const Head& head, int64_t query, float* scores) {
-  const int64_t keys = visible_keys(p, head, query + 1);
+  const int64_t keys = keys_to_visit(p, head, query + 1);
   dot_rows(head.q.from(query, 0), 1, head.k, keys, p.depth, scores, 0);
   float peak = -kInfinity;
   for (int64_t key = 0; key < keys; ++key) {
@@ -117,7 +117,7 @@ class QueryPanel {
     pack_panel(head_.q.from(query_, 0).transposed(), p_.depth, count_, width_, queries_);
     fill_floats(-kInfinity, width_, peaks_);
     fill_floats(0, width_, totals_);
-    const int64_t keys = visible_keys(p_, head_, query_ + count_);
+    const int64_t keys = keys_to_visit(p_, head_, query_ + count_);
     for (int64_t key = 0; key < keys; key += kKeyBlock) {
       const int64_t block = std::min(kKeyBlock, keys - key);
       score(key, block);

@@ -21,8 +21,6 @@ namespace strop::kernels::HWY_NAMESPACE {
 
 using W = hn::Vec<Ints>;
 
-inline constexpr bool kManyRegisters = kLanes == 16 || (HWY_ARCH_ARM_A64 && kLanes > 1);
-
 // Each way of multiplying has: its `Sum`; the `kRows` x `kVectors` of them that fit in registers
 // beside the operands; `weights` and `inputs`, which make a vector of words ready; and `add`. For
 // bytes, weights are signed, and an activation is stored as a number from 0 to 255 less `kBias`.

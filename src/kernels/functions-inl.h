@@ -26,7 +26,8 @@ HWY_INLINE V truth(Mask mask) {
 }
 
 /// Whether `b` can go to the divide instruction, which traps on the lowest integer over -1.
-HWY_INLINE bool divides(I b) {
+/// Throws on zero.
+HWY_INLINE bool is_plain_divisor(I b) {
   require(b != 0, "integer division by zero");
   return b != -1;
 }
@@ -83,14 +84,16 @@ struct Log2 { static constexpr auto name = "log2"; static constexpr int cycles =
 struct Log10 { static constexpr auto name = "log10"; static constexpr int cycles = 200;
   static V real(V a) { return per_lane(a, [](float x) { return std::log10(x); }); } };
 // Without fused multiply-add, Highway's range reduction loses bits early.
-inline constexpr float kTurns = HWY_NATIVE_FMA ? 30000.0F : 100.0F;
+inline constexpr float kLargestAngle = HWY_NATIVE_FMA ? 30000.0F : 100.0F;
 struct Sin { static constexpr auto name = "sin"; static constexpr int cycles = 20;
   static V real(V a) {
-    return guarded(a, -kTurns, kTurns, [](V v) HWY_ATTR { return hn::Sin(Floats(), v); },
+    return guarded(a, -kLargestAngle, kLargestAngle,
+                   [](V v) HWY_ATTR { return hn::Sin(Floats(), v); },
                    [](float x) { return std::sin(x); }); } };
 struct Cos { static constexpr auto name = "cos"; static constexpr int cycles = 20;
   static V real(V a) {
-    return guarded(a, -kTurns, kTurns, [](V v) HWY_ATTR { return hn::Cos(Floats(), v); },
+    return guarded(a, -kLargestAngle, kLargestAngle,
+                   [](V v) HWY_ATTR { return hn::Cos(Floats(), v); },
                    [](float x) { return std::cos(x); }); } };
 struct Tanh { static constexpr auto name = "tanh"; static constexpr int cycles = 28;
   static V real(V a) { return hyperbolic_tangent(a); } };
@@ -142,9 +145,9 @@ struct Pow { static constexpr auto name = "pow"; static constexpr int cycles = 3
   static V real(V a, V b) { return per_lane(a, b, [](float x, float y) { return std::pow(x, y); }); } };
 struct TruncDiv { static constexpr auto name = "trunc_divide"; static constexpr int cycles = 100;
   static V real(V a, V b) { return hn::Trunc(hn::Div(a, b)); }
-  static I integer(I a, I b) { return divides(b) ? a / b : Neg::integer(a); } };
+  static I integer(I a, I b) { return is_plain_divisor(b) ? a / b : Neg::integer(a); } };
 struct Fmod { static constexpr auto name = "fmod"; static constexpr int cycles = 200;
-  static I integer(I a, I b) { return divides(b) ? a % b : 0; } };
+  static I integer(I a, I b) { return is_plain_divisor(b) ? a % b : 0; } };
 struct Remainder { static constexpr auto name = "remainder"; static constexpr int cycles = 200;
   static I integer(I a, I b) {
     const I rest = Fmod::integer(a, b);

@@ -14,7 +14,7 @@ struct Factor {
   int64_t cols;
   float* out;
   int64_t out_stride;
-  bool accumulates = false;  ///< The product, of some depth, is added to `out`.
+  bool accumulates = false;  ///< Adds the product to `out`. Needs a depth above 0.
   /// Optional: gets the sum of each row of `a`. Beside a weight's gradient, that is the bias's.
   float* row_sums = nullptr;
 };

@@ -51,7 +51,8 @@ class Assembler {
   Map::Code finish(std::span<const DType> inputs) {
     if (static_cast<size_t>(places_.back()) + 1 != code_.size()) {
       const auto last = static_cast<uint8_t>(places_.back());
-      emit({Kind::apply, code_[last].to, code_[last].to, 0, 0, {last, last, last}});
+      const auto identity = static_cast<uint8_t>(find_function("cast")->index);
+      emit({Kind::apply, code_[last].to, code_[last].to, identity, 0, {last, last, last}});
     }
     const int registers = assign_registers();
     const bool wide = std::ranges::any_of(code_, [](auto& i) { return i.to == DType::i64; });

@@ -110,10 +110,12 @@ template <class To, class From>
 HWY_INLINE To convert_one(From value) {
   if constexpr (std::is_floating_point_v<From> && std::is_integral_v<To> &&
                 !std::is_same_v<To, bool>) {
-    // C++ leaves the out-of-range case undefined; this is what x86 gives.
+    // C++ leaves the out-of-range case undefined; this is what the processor gives, and so eager.
     using Wide = std::conditional_t<sizeof(To) == 8 || sizeof(To) == 1, int64_t, int32_t>;
     constexpr auto kLimit = -static_cast<From>(std::numeric_limits<Wide>::min());
     const bool fits = value >= -kLimit && value < kLimit;
+    if (HWY_ARCH_ARM_A64 && !fits && !(value < 0))
+      return static_cast<To>(value > 0 ? std::numeric_limits<Wide>::max() : Wide{0});
     return static_cast<To>(fits ? static_cast<Wide>(value) : std::numeric_limits<Wide>::min());
   } else {
     return static_cast<To>(value);

@@ -6,7 +6,7 @@
 #define HWY_TARGET_INCLUDE "kernels/norm.cpp"
 #include <hwy/foreach_target.h>
 // Per-target headers come after foreach_target.h.
-#include "kernels/math-inl.h"
+#include "kernels/simd-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace strop::kernels::HWY_NAMESPACE {
@@ -49,31 +49,6 @@ void normalise_rows(const Norm& norm, int64_t begin, int64_t end) {
   }
 }
 
-void softmax_row(Softmax kind, const float* x, int64_t cols, float* out) {
-  V peaks = splat(-kInfinity);
-  for_vectors(cols, [&](int64_t i, int64_t n) HWY_ATTR {
-    peaks = hn::IfThenElse(first(n), hn::Max(load(x + i, n), peaks), peaks);
-  });
-  // A NaN may or may not win the maximum; either way it reaches the total.
-  const float peak = max_of(peaks);
-  const V shift = splat(kind == Softmax::safe && peak == -kInfinity ? 0 : peak);
-  const auto total = static_cast<float>(sum_vectors(cols, [=](int64_t i, int64_t n) HWY_ATTR {
-    const V weight = exponential(hn::Sub(load(x + i, n), shift));
-    store(weight, out + i, n);
-    return weight;
-  }));
-  if (kind == Softmax::logarithm) {
-    const V log_total = splat(std::log(total));
-    for_vectors(cols, [=](int64_t i, int64_t n) HWY_ATTR {
-      store(hn::Sub(hn::Sub(load(x + i, n), shift), log_total), out + i, n);
-    });
-  } else if (total != 0) {
-    const V factor = splat(1 / total);
-    for_vectors(cols, [=](int64_t i, int64_t n)
-                          HWY_ATTR { store(hn::Mul(load(out + i, n), factor), out + i, n); });
-  }
-}
-
 }  // namespace
 }  // namespace strop::kernels::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -82,22 +57,11 @@ HWY_AFTER_NAMESPACE();
 namespace strop::kernels {
 
 HWY_EXPORT(normalise_rows);
-HWY_EXPORT(softmax_row);
 
 void normalise(const Norm& norm, const Team& team) {
   team.split(norm.rows, 80 + 0.5 * static_cast<double>(norm.cols),
              [&](int64_t begin, int64_t end, const Team&) {
                HWY_DYNAMIC_DISPATCH(normalise_rows)(norm, begin, end);
-             });
-}
-
-void softmax(Softmax kind, const float* x, int64_t rows, int64_t cols, float* out,
-             const Team& team) {
-  team.split(rows, 80 + 2 * static_cast<double>(cols),
-             [&](int64_t begin, int64_t end, const Team&) {
-               for (int64_t row = begin; row < end; ++row) {
-                 HWY_DYNAMIC_DISPATCH(softmax_row)(kind, x + row * cols, cols, out + row * cols);
-               }
              });
 }
 

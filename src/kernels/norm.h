@@ -25,13 +25,4 @@ struct Norm {
 
 void normalise(const Norm& norm, const Team& team);
 
-enum class Softmax : uint8_t {
-  plain,
-  logarithm,
-  safe,  ///< A row of minus infinities gives zeros, not NaN.
-};
-
-void softmax(Softmax kind, const float* x, int64_t rows, int64_t cols, float* out,
-             const Team& team);
-
 }  // namespace strop::kernels

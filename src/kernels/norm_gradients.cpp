@@ -3,13 +3,11 @@
 #include <array>
 #include <cmath>
 
-#include "base/error.h"
-
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/norm_gradients.cpp"
 #include <hwy/foreach_target.h>
 // Per-target headers come after foreach_target.h.
-#include "kernels/math-inl.h"
+#include "kernels/simd-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace strop::kernels::HWY_NAMESPACE {
@@ -47,24 +45,6 @@ void norm_slab(const NormGradient& p, int64_t slab, int64_t begin, int64_t end) 
       store(hn::Mul(rest, factor), out + i, n);
     });
   }
-}
-
-void softmax_row(bool is_log, const float* grad, const float* y, int64_t cols, float* out) {
-  const V total = splat(static_cast<float>(sum_vectors(cols, [=](int64_t i, int64_t n) HWY_ATTR {
-    return is_log ? load(grad + i, n) : hn::Mul(load(grad + i, n), load(y + i, n));
-  })));
-  for_vectors(cols, [=](int64_t i, int64_t n) HWY_ATTR {
-    const V g = load(grad + i, n);
-    const V result = load(y + i, n);
-    store(is_log ? hn::NegMulAdd(decay(result), total, g) : hn::Mul(hn::Sub(g, total), result),
-          out + i, n);
-  });
-}
-
-void scale_probabilities(float factor, const float* y, int64_t cols, float* out) {
-  for_vectors(cols, [=](int64_t i, int64_t n) HWY_ATTR {
-    store(hn::Mul(decay(load(y + i, n)), splat(factor)), out + i, n);
-  });
 }
 
 /// sums[c] is the sum of `term(offset, c, n)` down the rows. Four at a time hide the latency.
@@ -115,35 +95,12 @@ HWY_AFTER_NAMESPACE();
 namespace strop::kernels {
 
 HWY_EXPORT(norm_slab);
-HWY_EXPORT(softmax_row);
-HWY_EXPORT(scale_probabilities);
 HWY_EXPORT(moments_slab);
 HWY_EXPORT(gradient_sums_slab);
 
 void norm_gradient(const NormGradient& problem, const Team& team) {
   problem.sizes.for_each(team, 1, [&](int64_t slab, int64_t begin, int64_t end) {
     HWY_DYNAMIC_DISPATCH(norm_slab)(problem, slab, begin, end);
-  });
-}
-
-void softmax_gradient(bool is_log, const float* grad, const float* y, int64_t rows, int64_t cols,
-                      float* out, const Team& team) {
-  team.split(rows, 40 + static_cast<double>(cols), [&](int64_t begin, int64_t end, const Team&) {
-    for (int64_t at = begin * cols; at < end * cols; at += cols)
-      HWY_DYNAMIC_DISPATCH(softmax_row)(is_log, grad + at, y + at, cols, out + at);
-  });
-}
-
-void cross_entropy_gradient(const float* values, const int64_t* targets, const float* y,
-                            int64_t rows, int64_t cols, float* out, const Team& team) {
-  team.split(rows, 20 + static_cast<double>(cols), [&](int64_t begin, int64_t end, const Team&) {
-    for (int64_t row = begin; row < end; ++row) {
-      const int64_t target = targets[row];
-      require(target >= 0 && target < cols, "the target ", target, " is out of range");
-      HWY_DYNAMIC_DISPATCH(scale_probabilities)(-values[row], y + row * cols, cols,
-                                                out + row * cols);
-      out[row * cols + target] += values[row];
-    }
   });
 }
 

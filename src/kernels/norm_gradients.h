@@ -19,15 +19,6 @@ struct NormGradient {
 
 void norm_gradient(const NormGradient& problem, const Team& team);
 
-/// From the gradient and the result of a softmax, or of a log-softmax, of contiguous rows.
-void softmax_gradient(bool is_log, const float* grad, const float* y, int64_t rows, int64_t cols,
-                      float* out, const Team& team);
-
-/// The same for a log-softmax whose gradient is zero but for `values[row]` at `targets[row]`.
-/// Throws on a target out of range.
-void cross_entropy_gradient(const float* values, const int64_t* targets, const float* y,
-                            int64_t rows, int64_t cols, float* out, const Team& team);
-
 /// Each column's mean and biased variance. `partials` has two rows for each slab.
 void column_moments(Slabs sizes, const float* x, float* partials, float* means, float* variances,
                     const Team& team);

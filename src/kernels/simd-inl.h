@@ -24,6 +24,8 @@ using V = hn::Vec<Floats>;
 
 // Only targets whose vectors have a fixed size are built, so arrays of them are allowed.
 inline constexpr int64_t kLanes = hn::MaxLanes(Floats());
+/// 32 vector registers, and not 16.
+inline constexpr bool kManyRegisters = kLanes == 16 || (HWY_ARCH_ARM_A64 && kLanes > 1);
 inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
 inline constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();
 

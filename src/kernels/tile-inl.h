@@ -20,7 +20,7 @@ namespace strop::kernels::HWY_NAMESPACE {
 // fill them all; with 32, 8 x 3 fit. Two FMA units with a latency of 4 need 8 independent sums.
 // More than 8 rows would overflow a set of the first-level cache when their stride is a power of
 // two.
-inline constexpr int64_t kTileRows = kLanes == 16 || (HWY_ARCH_ARM_A64 && kLanes > 1) ? 8 : 4;
+inline constexpr int64_t kTileRows = kManyRegisters ? 8 : 4;
 inline constexpr int64_t kPanelVectors = 3;
 inline constexpr int64_t kPanelWidth = kPanelVectors * kLanes;
 

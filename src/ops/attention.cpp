@@ -7,9 +7,6 @@
 namespace strop::ops {
 namespace {
 
-/// Positions lie outside heads, so that joining the heads afterwards is a view.
-Dims by_position() { return {0, 2, 1, 3}; }
-
 kernels::Heads heads_of(const Call& call, const Tensor& t) {
   if (t.address.buffer < 0) return {};
   return {{call.at<float>(t.address), t.strides[2], t.strides[3]}, t.strides[0], t.strides[1]};

@@ -24,6 +24,14 @@ ConvMethod ConvMethod::named(const std::string& name, const Dims& filters, int64
   return {name, groups * kernels::packed_floats(depth, filters[0] / groups) + 48 * depth};
 }
 
+void ConvMethod::check(const kernels::Window& window) const {
+  for (const kernels::Slide& slide : {window.y, window.x}) {
+    require(patch() == 0 || (slide.stride == 1 && slide.dilation == 1), name,
+            " takes a stride and a dilation of 1");
+    require(name != "gemm" || slide.padding == 0, "gemm takes no padding");
+  }
+}
+
 ConvMethod ConvMethod::choose(const Dims& filters, const Dims& stride, const Dims& dilation,
                               const Dims& padding, int64_t groups, int64_t pixels, bool repacks) {
   const Dims size(filters.begin() + 2, filters.end());
@@ -75,7 +83,7 @@ void pack_filters(Planning& p, const Node& node) {
   const int64_t count = filters.sizes[0];
   const int64_t channels = filters.sizes[1];
   if (method.name == "depthwise")
-    return p.copy(filters, out.view(Layout::dense(filters.sizes, {1, 2, 3, 0})));
+    return p.copy(filters, out.view(Layout::dense(filters.sizes, taps_first())));
   if (const int64_t patch = method.patch()) {
     return p.emit(
         [=, in = SmallFilters(p, node, filters), to = out.address](const Call& call) {
@@ -105,7 +113,7 @@ void emit_pointwise(Planning& p, Tensor x, const kernels::Window& w, const Tenso
                 {{weight.view(weight.permuted({1, 0})), out, epilogue}});
 }
 
-/// Any other is one on its patches.
+/// A linear layer on the unfolded patches, for filters that would otherwise be packed in each call.
 void emit_patches(Planning& p, const Tensor& x, const kernels::Window& w, const Tensor& filters,
                   const Tensor& out, const Epilogue& epilogue) {
   const kernels::Patches patches{w, filters.sizes[0], 1};
@@ -150,6 +158,7 @@ void conv(Planning& p, const Node& node) {
   const int64_t count = filters.sizes[0];
   require(w.channels == filters.sizes[1] * groups && out.sizes[1] == count, "filters of ",
           filters.sizes, " cannot turn ", x.sizes, " into ", out.sizes);
+  method.check(w);
   if (out.count() == 0) return;
   const Epilogue epilogue(p, node["epilogues"][0], result, order);
   if (method.name == "gemm") return emit_pointwise(p, x, w, filters, out, epilogue);
@@ -195,7 +204,9 @@ void conv(Planning& p, const Node& node) {
 
 }  // namespace
 
-Definitions convolution() { return {{"conv", {conv}}, {"pack_filters", {pack_filters}}}; }
+Definitions convolution() {
+  return {{"conv", {conv}}, {"pack_filters", {.plan = pack_filters, .is_kept = true}}};
+}
 
 }  // namespace ops
 }  // namespace strop

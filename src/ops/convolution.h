@@ -3,6 +3,7 @@
 #include <string>
 
 #include "base/layout.h"
+#include "kernels/window.h"
 
 namespace strop {
 
@@ -20,6 +21,9 @@ struct ConvMethod {
 
   /// The side of a Winograd method's squares; 0 for other methods.
   int64_t patch() const { return name == "winograd2" ? 2 : name == "winograd4" ? 4 : 0; }
+
+  /// Throws if the method cannot slide this window.
+  void check(const kernels::Window& window) const;
 
   static ConvMethod named(const std::string& name, const Dims& filters, int64_t groups);
 };

@@ -34,8 +34,6 @@ struct Problem {
   double cycles;
 };
 
-Dims taps_first() { return {1, 2, 3, 0}; }
-
 Address allocate_floats(Planning& p, int64_t count) {
   return p.allocate(DType::f32, Layout::contiguous({count})).address;
 }
@@ -83,9 +81,9 @@ void filter_gradient(Planning& p, const Node& node) {
     return p.define(node.result(),
                     sum_partials(p, partials).view(Layout::dense(sizes, taps_first())));
   }
-  const kernels::Winograd winograd{
-      patches.window, patches.filters,
-      ConvMethod::named(node["method"].text(), sizes, patches.groups).patch()};
+  const ConvMethod method = ConvMethod::named(node["method"].text(), sizes, patches.groups);
+  method.check(patches.window);
+  const kernels::Winograd winograd{patches.window, patches.filters, method.patch()};
   const bool transforms = winograd.patch > 0;
   const Address workspace = allocate_floats(
       p,

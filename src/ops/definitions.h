@@ -10,6 +10,15 @@ namespace strop::ops {
 
 using Definitions = std::vector<std::pair<std::string_view, Op>>;
 
+/// What a text argument means. Programs come from files, so it may be none of the choices.
+template <class T>
+T one_of(const Argument& given, std::initializer_list<std::pair<std::string_view, T>> choices) {
+  for (const auto& [name, meaning] : choices) {
+    if (name == given.text()) return meaning;
+  }
+  fail("there is no kind '", given.text(), "'");
+}
+
 // One for each file of ops.
 Definitions attention();
 Definitions checks();
@@ -29,6 +38,7 @@ Definitions padding();
 Definitions pooling();
 Definitions recurrence();
 Definitions reduction();
+Definitions resampling();
 Definitions views();
 
 }  // namespace strop::ops

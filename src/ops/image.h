@@ -8,6 +8,8 @@ namespace strop {
 /// Images have the dimensions batch x channel x height x width, and lie with the channels
 /// innermost.
 inline Dims channels_last() { return {0, 2, 3, 1}; }
+/// The order in which the kernels read depthwise filters.
+inline Dims taps_first() { return {1, 2, 3, 0}; }
 
 /// Reads the arguments stride, dilation and padding, each a pair, of a window of `size`.
 inline kernels::Window window_of(const Planning& planning, const Node& node, const Tensor& in,

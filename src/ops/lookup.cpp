@@ -1,4 +1,5 @@
 // Ops that pool the rows of tables.
+#include "ops/lookup.h"
 #include "kernels/bags.h"
 #include "ops/definitions.h"
 
@@ -11,45 +12,43 @@ struct Table {
   Tensor ids, weights;
 };
 
-/// `part` is [table, ids, offsets, weights, pooling, modulus, skipped] and perhaps the result of
-/// `pack_table`, to read in the table's place; see kernels::Bags. With
-/// offsets the ids are flat, and may be ragged; without, they have a row for each bag.
 Table plan_table(Planning& p, const Argument& part, const Tensor& out, int64_t column) {
-  const Tensor table = p.with_rows(p.read(part[0]).expect(DType::f32, 2));
-  Tensor ids = part[2].none() ? p.with_rows(p.read(part[1]).expect(DType::i64, 2))
-                              : p.read_vector(part[1]).expect(DType::i64);
-  const std::string& pooling = part[4].text();
-  Table planned{{.pooling = pooling == "sum"    ? kernels::Pooling::sum
-                            : pooling == "mean" ? kernels::Pooling::mean
-                                                : kernels::Pooling::max,
+  const Tensor table = p.with_rows(p.read(part[bag::kTable]).expect(DType::f32, 2));
+  Tensor ids = part[bag::kOffsets].none()
+                   ? p.with_rows(p.read(part[bag::kIds]).expect(DType::i64, 2))
+                   : p.read_vector(part[bag::kIds]).expect(DType::i64);
+  using enum kernels::Pooling;
+  const auto pooling =
+      one_of<kernels::Pooling>(part[bag::kPooling], {{"sum", sum}, {"mean", mean}, {"max", max}});
+  Table planned{{.pooling = pooling,
                  .table_rows = table.sizes[0],
                  .table_stride = table.strides[0],
                  .width = table.sizes[1],
-                 .modulus = part[5].integer(),
-                 .skipped = p.integer(part[6]),
+                 .modulus = part[bag::kModulus].integer(),
+                 .skipped = p.integer(part[bag::kSkipped]),
                  .id_count = ids.sizes.back(),
                  .out_stride = out.strides[0]},
                 table.address};
-  if (part.list().size() > 7) {
+  if (part.list().size() > bag::kPacked) {
     planned.table =
-        p.read_vector(part[7])
+        p.read_vector(part[bag::kPacked])
             .expect(DType::i32, Dims{kernels::ByteTable::words(table.sizes[0], table.sizes[1])})
             .address;
     planned.bags.table_stride = kernels::ByteTable::stride(table.sizes[1]);
     planned.bags.is_bytes = true;
   }
-  if (part[2].none()) {
+  if (part[bag::kOffsets].none()) {
     require(ids.sizes[0] == out.sizes[0], "found ", ids.sizes[0], " bags, expected ", out.sizes[0]);
   } else {
-    const Tensor offsets = p.contiguous(p.read(part[2]).expect(DType::i64, 1));
+    const Tensor offsets = p.contiguous(p.read(part[bag::kOffsets]).expect(DType::i64, 1));
     require(offsets.sizes[0] >= out.sizes[0], "found ", offsets.sizes[0], " offsets for ",
             out.sizes[0], " bags");
     planned.offsets = offsets.address;
     planned.bags.offset_count = offsets.sizes[0];
   }
-  if (!part[3].none()) {
-    require(!part[2].none(), "only flat ids have weights");
-    planned.weights = p.read_vector(part[3]).expect(DType::f32);
+  if (!part[bag::kWeights].none()) {
+    require(!part[bag::kOffsets].none(), "only flat ids have weights");
+    planned.weights = p.read_vector(part[bag::kWeights]).expect(DType::f32);
   }
   planned.ids = ids;
   planned.bags.id_stride = ids.strides[0];

@@ -59,7 +59,8 @@ Precision precision_named(const std::string& name) {
 const char* name_of(Precision precision) { return kNames[static_cast<size_t>(precision)]; }
 
 ops::Definitions ops::narrow() {
-  return {{"pack_weight", {pack_weight}}, {"pack_table", {pack_table}}};
+  return {{"pack_weight", {.plan = pack_weight, .is_kept = true}},
+          {"pack_table", {.plan = pack_table, .is_kept = true}}};
 }
 
 }  // namespace strop

@@ -1,6 +1,7 @@
 // Ops that rescale each line along the last dimension, or measure each line across it.
 #include "kernels/norm.h"
 #include "kernels/norm_gradients.h"
+#include "kernels/softmax.h"
 #include "ops/definitions.h"
 #include "ops/padding.h"
 #include "ops/rows.h"
@@ -43,10 +44,9 @@ void softmax(Planning& p, const Node& node) {
   using kernels::Softmax;
   const Rows in(p, p.read(node["x"]));
   const Address out = in.result(p, node.result());
-  const std::string& name = node["kind"].text();
-  const Softmax kind = name == "log"    ? Softmax::logarithm
-                       : name == "safe" ? Softmax::safe
-                                        : Softmax::plain;
+  const auto kind = one_of<Softmax>(
+      node["kind"],
+      {{"plain", Softmax::plain}, {"log", Softmax::logarithm}, {"safe", Softmax::safe}});
   if (in.x.count() == 0) return;
   p.emit(
       [=](const Call& call) {

@@ -1,5 +1,6 @@
 // The gradients of the ops of normalisation.cpp.
 #include "kernels/norm_gradients.h"
+#include "kernels/softmax.h"
 #include "ops/definitions.h"
 #include "ops/rows.h"
 

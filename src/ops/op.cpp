@@ -10,10 +10,16 @@ const Op& op_named(std::string_view name) {
   static const auto kOps = [] {
     using namespace ops;
     std::unordered_map<std::string_view, Op> all;
-    for (const auto file :
-         {attention, checks, convolution, convolution_gradients, dropout, elementwise,
-          feature_lists, indexing, lookup, matmul, movement, narrow, normalisation,
-          normalisation_gradients, padding, pooling, recurrence, reduction, views}) {
+    for (const auto file : {attention,     checks,
+                            convolution,   convolution_gradients,
+                            dropout,       elementwise,
+                            feature_lists, indexing,
+                            lookup,        matmul,
+                            movement,      narrow,
+                            normalisation, normalisation_gradients,
+                            padding,       pooling,
+                            recurrence,    reduction,
+                            resampling,    views}) {
       for (const auto& definition : file()) all.insert(definition);
     }
     return all;

@@ -13,6 +13,8 @@ struct Op {
   /// It normally only gives its argument new strides.
   bool is_view = false;
   bool takes_ragged = false;
+  /// Its result is kept between calls, if it follows from parameters alone.
+  bool is_kept = false;
 };
 
 /// Throws if there is no such op.

@@ -125,10 +125,9 @@ void live_spans(Planning& p, const Node& node) {
 /// rows that they do not fill are zeros.
 template <bool kPacks>
 void move_rows(Planning& p, const Node& node) {
-  const Dims by_position{0, 2, 1, 3};
   const Tensor given = p.read(node["x"]);
-  const Tensor x = p.dense(given.expect(given.dtype, 4), by_position);
-  const Tensor out = p.result(node.result(), by_position).expect(x.dtype, x.sizes);
+  const Tensor x = p.dense(given.expect(given.dtype, 4), by_position());
+  const Tensor out = p.result(node.result(), by_position()).expect(x.dtype, x.sizes);
   const SpansArgument argument(p, node);
   require(argument.is_given(), "it has no spans");
   if (out.count() == 0) return;

@@ -5,6 +5,9 @@
 
 namespace strop {
 
+/// Positions lie outside heads, so that joining the heads afterwards is a view.
+inline Dims by_position() { return {0, 2, 1, 3}; }
+
 /// A node's optional argument spans, which says that its rows are packed and how.
 class SpansArgument {
  public:

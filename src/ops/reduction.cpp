@@ -8,10 +8,11 @@ namespace {
 using kernels::Reduction;
 
 Reduction kind_of(const Node& node, const Along& along) {
-  const std::string& name = node["kind"].text();
-  if (name == "sum") return Reduction::sum;
-  require(along.axis.length > 0, "there is no ", name, " of no elements");
-  return name == "max" ? Reduction::max : Reduction::min;
+  using enum Reduction;
+  const auto kind = one_of<Reduction>(node["kind"], {{"sum", sum}, {"max", max}, {"min", min}});
+  require(kind == sum || along.axis.length > 0, "there is no ", node["kind"].text(),
+          " of no elements");
+  return kind;
 }
 
 /// Emits `kernel(call, first element)` for the type of the elements.

@@ -132,9 +132,13 @@ Value* Builder::reduce(const std::string& kind, Value* x, const Dims& dims) {
 }
 
 Value* Builder::mean(Value* x, const Dims& dims) {
+  return call("div", {reduce("sum", x, dims), scalar(x->dtype(), count_along(x, dims))});
+}
+
+Expr count_along(const Value* x, const Dims& dims) {
   Expr count = 1;
   for (const int64_t dim : dims) count = count * x->sizes().at(dim);
-  return call("div", {reduce("sum", x, dims), scalar(x->dtype(), count)});
+  return count;
 }
 
 std::pair<Shape, Argument::List> Builder::taken(const Value* x, int64_t dim, Value* positions) {

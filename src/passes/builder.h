@@ -65,6 +65,9 @@ class Builder {
 
 Shape broadcast(const Shape& a, const Shape& b);
 
+/// How many elements a reduction over `dims` takes in.
+Expr count_along(const Value* x, const Dims& dims);
+
 /// `shape` with one size changed.
 Shape with_size(Shape shape, int64_t dim, Expr size);
 

@@ -5,7 +5,6 @@
 #include <unordered_map>
 
 #include "kernels/map.h"
-#include "ops/op.h"
 #include "passes/match.h"
 #include "passes/training.h"
 
@@ -14,16 +13,6 @@ namespace {
 
 /// Cycles for a vector, as in kernels/functions-inl.h. It covers a GELU that is written out.
 constexpr int kMostCycles = 96;
-
-bool is_view(const Node* node) {
-  return node != nullptr && !node->is_foreign() && node->op != "output" &&
-         op_named(node->op).is_view;
-}
-
-const Value* before_views(const Value* value) {
-  while (is_view(value->producer)) value = operand(value->producer, "x");
-  return value;
-}
 
 std::optional<int> cycles_of(const Node& node) {
   if (node.op == "scalar" || node.op == "arange" || node.op == "dropout_factors") return 1;
@@ -36,9 +25,6 @@ class Chooser {
   Chooser(const Graph& graph, std::span<Node* const> forward, std::span<Value* const> needed)
       : graph_(graph) {
     for (const Value* value : needed) at_hand_.insert(before_views(value));
-    for (const Input& input : graph.inputs()) {
-      if (input.is_parameter) at_hand_.insert(input.value);
-    }
     for (const Node* node : forward) {
       for (const Value* input : node->inputs()) {
         const Value* base = before_views(input);

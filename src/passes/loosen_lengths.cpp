@@ -3,6 +3,7 @@
 // plan serves every length.
 #include <algorithm>
 
+#include "ops/lookup.h"
 #include "passes/passes.h"
 
 namespace strop::passes {
@@ -52,8 +53,9 @@ class Survey {
       places = static_cast<int>(std::ranges::count_if(node["values"].list(), among));
     } else if (node.op == "bags") {
       for (const Argument& part : node["parts"].list()) {
-        if (part.get<Value*>() == nullptr && !part[2].none())
-          places += static_cast<int>(among(part[1])) + static_cast<int>(among(part[3]));
+        if (part.get<Value*>() == nullptr && !part[bag::kOffsets].none())
+          places += static_cast<int>(among(part[bag::kIds])) +
+                    static_cast<int>(among(part[bag::kWeights]));
       }
     } else if (node.op == "widen") {
       return true;

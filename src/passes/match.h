@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "graph/graph.h"
+#include "ops/op.h"
 
 // The vocabulary of patterns. Each function takes a null value, and then does not match.
 namespace strop {
@@ -57,6 +58,31 @@ std::optional<T> constant_of(const Value* value) {
 inline Value* before_reshapes(Value* value) {
   while (const Node* reshape = made_by(value, "reshape")) value = operand(reshape, "x");
   return value;
+}
+
+inline bool is_view(const Node* node) {
+  return node != nullptr && !node->is_foreign() && node->op != "output" &&
+         op_named(node->op).is_view;
+}
+
+/// What `value` is a view of, or itself.
+inline const Value* before_views(const Value* value) {
+  while (value != nullptr && is_view(value->producer)) value = operand(value->producer, "x");
+  return value;
+}
+
+/// The ids, with a last dimension of 1, if `gather` looks up whole rows of a table. Otherwise null.
+inline Value* ids_of_rows(const Node& gather) {
+  const Shape& table = operand(&gather, "x")->sizes();
+  const Argument& from = gather["from"];
+  Shape sizes = gather.result()->sizes();
+  if (table.size() != 2 || sizes.empty() || gather["wrap"].flag() ||
+      from[0].get<Value*>() == nullptr || from[1].get<Expr>() == nullptr ||
+      from[1].expr() != std::ssize(sizes) - 1 || table[1] != sizes.back()) {
+    return nullptr;
+  }
+  sizes.back() = 1;
+  return from[0].value()->sizes() == sizes ? from[0].value() : nullptr;
 }
 
 }  // namespace strop

@@ -13,13 +13,7 @@
 namespace strop::passes {
 namespace {
 
-bool is_at_hand(const Value* value) {
-  while (const Node* view = value->producer) {
-    if (view->is_foreign() || !op_named(view->op).is_view) return false;
-    value = operand(view, "x");
-  }
-  return true;
-}
+bool is_at_hand(const Value* value) { return before_views(value)->producer == nullptr; }
 
 /// Moves the views that make `value` to the top of the graph.
 void hoist(Graph& graph, const Value* value) {

@@ -6,15 +6,13 @@
 #include <unordered_map>
 
 #include "kernels/bags.h"
-#include "ops/op.h"
+#include "ops/lookup.h"
 #include "passes/builder.h"
 #include "passes/match.h"
 #include "passes/passes.h"
 
 namespace strop {
 namespace {
-
-constexpr size_t kBagFields = 7;
 
 class Narrower {
  public:
@@ -42,11 +40,7 @@ class Narrower {
   };
 
   std::optional<Matrix> chosen(const Value* value) const {
-    const Value* root = value;
-    while (root->producer != nullptr && !root->producer->is_foreign() &&
-           op_named(root->producer->op).is_view)
-      root = operand(root->producer, "x");
-    const auto found = places_.find(root);
+    const auto found = places_.find(before_views(value));
     if (found == places_.end() || value->rank() != 2 || value->dtype() != DType::f32)
       return std::nullopt;
     return Matrix{found->second, value->sizes()[0].constant().value_or(0),
@@ -88,7 +82,8 @@ class Narrower {
   void bags(Node& node) {
     Argument::List parts = node["parts"].list();
     for (Argument& part : parts) {
-      Value* bytes = part.get<Value*>() == nullptr ? bytes_of(part[0].value(), node) : nullptr;
+      Value* bytes =
+          part.get<Value*>() == nullptr ? bytes_of(part[bag::kTable].value(), node) : nullptr;
       if (bytes == nullptr) continue;
       Argument::List fields = part.list();
       fields.emplace_back(bytes);
@@ -99,20 +94,14 @@ class Narrower {
 
   void gather(const Node& node) {
     Value* table = operand(&node, "x");
-    const Argument& from = node["from"];
     const Shape& sizes = node.result()->sizes();
     const int64_t last = std::ssize(sizes) - 1;
-    if (table->rank() != 2 || last < 0 || node["wrap"].flag() || from[0].get<Value*>() == nullptr ||
-        from[1].get<Expr>() == nullptr || from[1].expr() != last ||
-        table->sizes()[1] != sizes[last] || from[0].value()->sizes() != with_size(sizes, last, 1)) {
-      return;
-    }
-    Value* bytes = bytes_of(table, node);
+    Value* ids = ids_of_rows(node);
+    Value* bytes = ids != nullptr ? bytes_of(table, node) : nullptr;
     if (bytes == nullptr) return;
     Builder b(graph_, &node);
     const Expr count = product(std::span(sizes).first(last));
-    const Argument::List part{table, b.reshape(from[0].value(), {count, 1}), {}, {}, "sum", 0, -1,
-                              bytes};
+    const Argument::List part{table, b.reshape(ids, {count, 1}), {}, {}, "sum", 0, -1, bytes};
     graph_.replace(node.result(),
                    b.reshape(b.add("bags", {{"parts", Argument::List{Argument(part)}}}, DType::f32,
                                    {count, sizes[last]}),
@@ -145,8 +134,8 @@ void widen_weights(Graph& graph) {
     if (node->op != "bags") continue;
     Argument::List parts = (*node)["parts"].list();
     for (Argument& part : parts) {
-      if (part.get<Value*>() == nullptr && part.list().size() > kBagFields)
-        part = Argument::List(part.list().begin(), part.list().begin() + kBagFields);
+      if (part.get<Value*>() == nullptr && part.list().size() > bag::kPacked)
+        part = Argument::List(part.list().begin(), part.list().begin() + bag::kPacked);
     }
     graph.set(*node, "parts", parts);
   }

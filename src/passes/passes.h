@@ -17,8 +17,8 @@ enum class Purpose : uint8_t { inference, training };
 /// with the reason. Throws if the graph cannot be run faithfully.
 Fusions lower(Graph& graph, Purpose purpose = Purpose::inference);
 
-/// Runs all the passes below, on a lowered graph. If it `zeroes_padding`, results may have zeros at
-/// the positions that attention hides.
+/// Runs those of the passes below that suit the purpose, on a lowered graph. If it
+/// `zeroes_padding`, results may have zeros at the positions that attention hides.
 Fusions optimise(Graph& graph, Purpose purpose = Purpose::inference, bool zeroes_padding = false);
 
 // Each pass has a file, which says what it matches. It may leave dead nodes behind.
@@ -34,6 +34,7 @@ void pool_embeddings(Graph& graph, Fusions& fusions);
 void fuse_interaction(Graph& graph, Fusions& fusions);
 void drop_unread_rows(Graph& graph, Fusions& fusions);
 void skip_padding(Graph& graph, Fusions& fusions);
+/// The same, in the same file, but it may also leave zeros in the results.
 void zero_padding(Graph& graph, Fusions& fusions);
 void fuse_cross_entropy(Graph& graph, Fusions& fusions);
 void fuse_bias_gradients(Graph& graph, Fusions& fusions);

@@ -1,14 +1,13 @@
 // Rows looked up in a table and summed become a bag, which never stores the rows. A bag takes over
 // the remainder of its ids by a constant. Bags that are concatenated, perhaps with other matrices,
 // become one node that pools straight into the result.
+#include "ops/lookup.h"
 #include "passes/builder.h"
 #include "passes/match.h"
 #include "passes/passes.h"
 
 namespace strop::passes {
 namespace {
-
-enum Field : uint8_t { kIds = 1, kModulus = 5 };
 
 Value* as_bag(Builder& b, const Node& node) {
   if (node.op != "reduce" || node["kind"].text() != "sum") return nullptr;
@@ -18,15 +17,10 @@ Value* as_bag(Builder& b, const Node& node) {
   if (gather == nullptr || rows->dtype() != DType::f32 || node["dims"].integers() != Dims{last - 1})
     return nullptr;
   Value* table = operand(gather, "x");
-  const Argument& from = (*gather)["from"];
-  if (table->rank() != 2 || (*gather)["wrap"].flag() || from[0].get<Value*>() == nullptr ||
-      from[1].get<Expr>() == nullptr || from[1].integer() != last ||
-      table->sizes()[1] != rows->sizes()[last] ||
-      from[0].value()->sizes() != with_size(rows->sizes(), last, 1)) {
-    return nullptr;
-  }
+  Value* given = ids_of_rows(*gather);
+  if (given == nullptr) return nullptr;
   const Expr count = product(std::span(rows->sizes()).first(last - 1));
-  Value* ids = b.reshape(before_reshapes(from[0].value()), {count, rows->sizes()[last - 1]});
+  Value* ids = b.reshape(before_reshapes(given), {count, rows->sizes()[last - 1]});
   const Argument::List part{table, ids, {}, {}, "sum", 0, -1};
   Value* bags = b.add("bags", {{"parts", Argument::List{Argument(part)}}}, DType::f32,
                       {count, table->sizes()[1]});
@@ -36,12 +30,12 @@ Value* as_bag(Builder& b, const Node& node) {
 
 void absorb_remainder(Builder& b, Node& node) {
   Argument::List part = node["parts"][0].list();
-  const Value* ids = part[kIds].value();
-  const Node* remainder = made_by(before_reshapes(part[kIds].value()), "remainder");
+  const Value* ids = part[bag::kIds].value();
+  const Node* remainder = made_by(before_reshapes(part[bag::kIds].value()), "remainder");
   const int64_t modulus = constant_of<int64_t>(operand(remainder, "b")).value_or(0);
   if (modulus <= 0) return;
-  part[kIds] = b.reshape(operand(remainder, "a"), ids->sizes());
-  part[kModulus] = modulus;
+  part[bag::kIds] = b.reshape(operand(remainder, "a"), ids->sizes());
+  part[bag::kModulus] = modulus;
   b.graph().set(node, "parts", Argument::List{Argument(part)});
 }
 

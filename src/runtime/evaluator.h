@@ -37,7 +37,7 @@ class Evaluator final : private Planning {
   std::vector<std::shared_ptr<const Memory>> owners_;
 };
 
-/// Whether the node is native and nothing in it depends on a symbol.
+/// Whether the node is native, has no effects, and nothing in it is ragged or depends on a symbol.
 bool is_static(const Node& node);
 
 }  // namespace strop

@@ -31,7 +31,7 @@ std::vector<Program::Derived> find_derived(const Graph& graph) {
     std::set<size_t> all;
     for (const Value* input : inputs) all.insert(sources[input].begin(), sources[input].end());
     for (const Value* result : node.results) sources[result] = all;
-    if (node.op.starts_with("pack_") && node.results.size() == 1 && !all.empty())
+    if (node.results.size() == 1 && op_named(node.op).is_kept && !all.empty())
       derived.push_back({node.result(), {all.begin(), all.end()}});
   }
   return derived;

@@ -88,7 +88,12 @@ void File::sync() const { check(fsync(descriptor_) == 0, path_); }
 
 AtomicFile::AtomicFile(const Path& path, bool is_shared) : File(-1, path) {
   std::error_code error;
-  target_ = std::filesystem::weakly_canonical(std::filesystem::absolute(path, error), error);
+  // `weakly_canonical` does not follow a link to a file that is yet to be made.
+  constexpr int kMostLinks = 40;
+  Path real = std::filesystem::absolute(path, error);
+  for (int links = 0; links < kMostLinks && std::filesystem::is_symlink(real, error); ++links)
+    real = real.parent_path() / std::filesystem::read_symlink(real, error);
+  target_ = std::filesystem::weakly_canonical(real, error);
   if (error) throw SystemError(error.value(), path);
   struct stat old{};
   const bool replaces = stat(target_.c_str(), &old) == 0;

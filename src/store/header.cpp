@@ -103,6 +103,7 @@ class Events final : public Json::json_sax_t {
   }
   bool end_array() override { return --depth_ > 0; }
   bool key(string_t& key) override {
+    if (depth_ > 2) return true;  // Inside a field that is ignored.
     (depth_ == 1 ? name_ : field_) = key;
     in_metadata_ = name_ == "__metadata__";
     return true;

@@ -34,6 +34,7 @@ std::vector<size_t> choose_layers(std::span<const double> savings, double tolera
   std::vector<double> costs(savings.size(), HUGE_VAL);
   for (size_t i = 0; i < order.size() && has_time(); ++i) {
     const double error = searched({order[i]});
+    // A user's metric may be negative, and lower is still better.
     if (error <= tolerance)
       costs[order[i]] = std::copysign(error * error, error) / savings[order[i]];
   }

@@ -32,8 +32,9 @@ struct Throughput {
   double seconds;  ///< Of one call.
 };
 
-/// Doubles the batch while that raises the throughput and keeps within `most_seconds`. `time` gives
-/// nothing for a batch that cannot be tried. Returns all that were; `best` is set to the choice.
+/// Doubles the batch until two doublings in a row gain little, or a call exceeds `most_seconds`.
+/// `time` gives nothing for a batch that cannot be tried. Returns all that were; `best` is set to
+/// the choice.
 std::vector<Throughput> sweep(FunctionRef<std::optional<double>(int64_t)> time, double most_seconds,
                               std::optional<Throughput>& best);
 

@@ -12,7 +12,6 @@ if(TARGET strop_torch)
   file(GLOB others ../fuzz/*.cpp ${PROJECT_SOURCE_DIR}/examples/*/*.cpp ${PROJECT_SOURCE_DIR}/bench/*.cpp)
   add_library(strop_linted OBJECT EXCLUDE_FROM_ALL ${others})
   target_link_libraries(strop_linted PRIVATE strop_torch)
-  target_include_directories(strop_linted SYSTEM PRIVATE ${STROP_TORCH_DIR}/include/torch/csrc/api/include)
   set_target_properties(strop_linted PROPERTIES UNITY_BUILD OFF)
 endif()
 

@@ -1,4 +1,4 @@
-// Fuzzes the readers of files, programs and pipelines, and runs the programs that they accept. An
+// Fuzzes the parsers of headers, programs and pipelines, and runs the programs that they accept. An
 // input is a whole file or JSON; the mutator finds the JSON inside the files that seed it.
 #include <cstring>
 #include <deque>

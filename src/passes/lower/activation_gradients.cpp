@@ -42,7 +42,7 @@ Value* hardswish_gradient(Lowering& l, Value* grad, Value* x) {
 }
 
 Value* mish_gradient(Lowering& l, Value* grad, Value* x) {
-  Value* t = l.call("tanh", {l.call("log1p", {l.call("exp", {x})})});
+  Value* t = l.call("tanh", {log_one_plus_exp(l, x)});
   Value* inner = times(l, times(l, x, l.call("sigmoid", {x})), one_minus(l, times(l, t, t)));
   return times(l, grad, l.call("add", {t, inner}));
 }

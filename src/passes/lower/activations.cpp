@@ -17,8 +17,6 @@ Value* ramp(Lowering& l, Value* x) {
   return l.call("minimum", {l.call("relu", {l.call("add", {x, l.real(3)})}), l.real(6)});
 }
 
-Value* log_one_plus_exp(Lowering& l, Value* x) { return l.call("log1p", {l.call("exp", {x})}); }
-
 Results softplus(Lowering& l) {
   Value* x = l.floats("self");
   Value* scaled = times(l, x, "beta");
@@ -41,19 +39,20 @@ Results glu(Lowering& l) {
                 {l.slice(x, dim, 0, half), l.call("sigmoid", {l.slice(x, dim, half, half)})});
 }
 
-Results log_sigmoid(Lowering& l) {
-  Value* x = l.floats("self");
+}  // namespace
+
+Value* log_one_plus_exp(Lowering& l, Value* x) { return l.call("log1p", {l.call("exp", {x})}); }
+
+Value* log_sigmoid(Lowering& l, Value* x) {
   return l.call("sub", {l.call("minimum", {x, l.real(0)}),
                         log_one_plus_exp(l, l.call("neg", {l.call("abs", {x})}))});
 }
-
-}  // namespace
 
 void add_activations(Rules& rules) {
   rules.add({"softplus"}, softplus);
   rules.add({"elu"}, elu);
   rules.add({"glu"}, glu);
-  rules.add({"log_sigmoid_forward"}, log_sigmoid);
+  rules.add({"log_sigmoid_forward"}, [](Lowering& l) { return log_sigmoid(l, l.floats("self")); });
   rules.add({"gelu"}, [](Lowering& l) {
     return l.call(l["approximate"].text() == "tanh" ? "gelu_tanh" : "gelu_erf", {l.floats("self")});
   });

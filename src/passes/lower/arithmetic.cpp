@@ -1,6 +1,7 @@
 // Elementwise arithmetic, comparisons, logic and casts, with torch's type promotion.
 #include "kernels/map.h"
 #include "passes/lower/lowering.h"
+#include "passes/match.h"
 
 namespace strop::lowering {
 namespace {
@@ -101,8 +102,12 @@ Results clamp(Lowering& l) {
   for (const auto& [bound, function] : {std::pair(is_hardtanh ? "min_val" : "min", "maximum"),
                                         std::pair(is_hardtanh ? "max_val" : "max", "minimum")}) {
     if (l[bound].none()) continue;
-    require(size_of(l.dtype()) >= 4 || l[bound].get<Value*>() != nullptr, "a bound may not fit ",
-            l.dtype());
+    const auto* number = l[bound].get<Expr>();
+    const auto fixed = number != nullptr ? number->constant() : std::nullopt;
+    require(l[bound].get<Value*>() != nullptr || l.dtype() == DType::f32 ||
+                l.dtype() == DType::i64 ||
+                (l.dtype() == DType::i32 && fixed && std::in_range<int32_t>(*fixed)),
+            "a bound may not fit ", l.dtype());
     x = l.call(function, {x, l.operand(bound, l.dtype())});
   }
   return x;
@@ -142,7 +147,14 @@ Results add_product(Lowering& l) {
 
 Results convert(Lowering& l) {
   l.ignore({"dtype"});
-  return l.tensor("self");
+  Value* x = l.tensor("self");
+  const Value* base = before_views(x);
+  const bool is_copy = (l.name() == "clone" || l.name() == "_to_copy") && x->dtype() == l.dtype();
+  if (l.purpose != Purpose::training || !is_copy || base->producer != nullptr || base->constant)
+    return x;
+  // The backward pass may read this copy after the caller has overwritten the input.
+  if (x->rank() == 0) x = l.reshape(x, {1});
+  return l.add("concat", {{"parts", std::vector{x}}, {"dim", 0}}, x->dtype(), x->sizes());
 }
 
 void add_functions(Rules& rules) {

@@ -80,16 +80,14 @@ Value* difference(Lowering& l) { return l.call("sub", {l.floats("self"), l.float
 Results logistic(Lowering& l) {
   Value* x = l.floats("self");
   Value* target = l.floats("target");
-  Value* log_sigmoid =
-      l.call("sub", {l.call("minimum", {x, l.real(0)}),
-                     l.call("log1p", {l.call("exp", {l.call("neg", {l.call("abs", {x})})})})});
+  Value* log_p = log_sigmoid(l, x);
   if (Value* positive = l.floats("pos_weight")) {
     Value* extra = l.call("mul", {l.call("sub", {positive, l.real(1)}), target});
-    log_sigmoid = l.call("mul", {log_sigmoid, l.call("add", {extra, l.real(1)})});
+    log_p = l.call("mul", {log_p, l.call("add", {extra, l.real(1)})});
   }
-  return reduced(l,
-                 weighted(l, l.call("sub", {l.call("mul", {l.call("sub", {l.real(1), target}), x}),
-                                            log_sigmoid})));
+  return reduced(
+      l,
+      weighted(l, l.call("sub", {l.call("mul", {l.call("sub", {l.real(1), target}), x}), log_p})));
 }
 
 }  // namespace

@@ -51,10 +51,11 @@ void Lowering::check_arguments() const {
 const Rules& rules() {
   static const Rules kRules = [] {
     Rules all;
-    for (const auto file : {add_arithmetic, add_activations, add_views, add_movement, add_indexing,
-                            add_reductions, add_norms, add_products, add_images, add_recurrent,
-                            add_features, add_assertions, add_activation_gradients, add_batch_norms,
-                            add_convolutions, add_scattering, add_losses, add_attention}) {
+    for (const auto file :
+         {add_arithmetic, add_activations, add_views, add_movement, add_indexing, add_reductions,
+          add_norms, add_products, add_transformer_layers, add_images, add_recurrent, add_features,
+          add_assertions, add_activation_gradients, add_batch_norms, add_convolutions,
+          add_scattering, add_losses, add_attention}) {
       file(all);
     }
     return all;

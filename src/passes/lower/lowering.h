@@ -64,8 +64,8 @@ class Lowering : public Builder {
   /// Throws unless every argument has been looked at.
   void check_arguments() const;
 
-  /// New nodes that must run even if nothing uses them, provided that the rule succeeds. They take
-  /// over the source's bindings.
+  /// New nodes that must run even if nothing uses them, provided that the rule succeeds. If the
+  /// source has bindings, the rule must copy them to one of these.
   std::vector<Node*> effects;
 
  private:
@@ -110,6 +110,7 @@ void add_indexing(Rules& rules);
 void add_reductions(Rules& rules);
 void add_norms(Rules& rules);
 void add_products(Rules& rules);
+void add_transformer_layers(Rules& rules);
 void add_images(Rules& rules);
 void add_recurrent(Rules& rules);
 void add_features(Rules& rules);
@@ -125,6 +126,9 @@ void add_attention(Rules& rules);
 void drop_bag_leftovers(Graph& graph);
 
 const Rules& rules();
+
+Value* log_one_plus_exp(Lowering& l, Value* x);
+Value* log_sigmoid(Lowering& l, Value* x);
 
 /// A vector with an element for each channel of `x`, shaped to broadcast against it.
 Value* per_channel(Lowering& l, Value* vector, const Value* x);

@@ -29,8 +29,8 @@ Results join(Lowering& l) {
   for (Value* part : l["tensors"].values()) {
     if (l.name() == "stack") {
       part = l.reshape(part, with_size(l.sizes(), dim, 1));
-    } else if (part->rank() != std::ssize(l.sizes()) || part->sizes()[dim] == 0 ||
-               part->sizes() == Shape{0}) {
+    } else if (part->sizes() == Shape{0} || part->rank() != std::ssize(l.sizes()) ||
+               part->sizes()[dim] == 0) {
       continue;  // An empty vector may stand for an empty tensor of any shape.
     }
     parts.push_back(l.cast(part, l.dtype()));

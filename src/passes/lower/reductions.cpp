@@ -62,8 +62,7 @@ Results any_or_all(Lowering& l) {
 Results variance(Lowering& l) {
   Value* x = l.floats("self");
   const Dims dims = dims_of(l, x);
-  Expr count = 1;
-  for (const int64_t dim : dims) count = count * x->sizes()[dim];
+  const Expr count = count_along(x, dims);
   const Expr freedom =
       Expr::apply("max", {count - (l["correction"].none() ? 1 : l.number("correction")), 0});
   Value* mean = l.mean(x, dims);
@@ -84,8 +83,7 @@ Results vector_norm(Lowering& l) {
   l.ignore({"dtype"});
   const Dims dims = dims_of(l, x);
   const double order = l["ord"].real();
-  Expr count = 1;
-  for (const int64_t dim : dims) count = count * x->sizes()[dim];
+  const Expr count = count_along(x, dims);
   if (order == 2 && count != 1) return length(l, x, dims);
   require(order == 1 || order == 2 || (std::isinf(order) && product(x->sizes()) != 0),
           "there is no kernel for the order ", order);

@@ -51,7 +51,14 @@ Results restride(Lowering& l) {
   Value* root = l.roots().at(result->placement().storage);
   require(!root->is_opaque() && root->dtype() == l.dtype() && root != result,
           "it views a tensor of another type");
-  // Nothing holds an input to the offset that it had when it was traced.
+  // Nothing holds inputs to sharing their memory, as they did when they were traced.
+  const auto shares = [&](const Input& input) {
+    return input.value != nullptr && input.value->traced &&
+           input.value->traced->storage == result->placement().storage;
+  };
+  require(std::ranges::count_if(l.graph().inputs(), shares) <= 1,
+          "several inputs shared its memory when it was traced");
+  // Nor does anything hold an input to the offset that it had when it was traced.
   require(l["storage_offset"].none() || root->producer != nullptr,
           "it gives an offset into an input's memory");
   l.ignore({"self", "size", "stride", "dimension", "step", "offset", "dim1", "dim2"});

@@ -6,6 +6,7 @@
 #include "kernels/norm.h"
 #include "kernels/norm_gradients.h"
 #include "kernels/patches.h"
+#include "kernels/softmax.h"
 #include "kernels/targets.h"
 #include "kernels/window_gradients.h"
 #include "kernels/winograd.h"

@@ -7,6 +7,7 @@
 #include "kernels/norm.h"
 #include "kernels/reduce.h"
 #include "kernels/resample.h"
+#include "kernels/softmax.h"
 #include "kernels/targets.h"
 
 namespace strop::testing {

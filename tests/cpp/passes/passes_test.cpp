@@ -42,6 +42,19 @@ TEST(Passes, FoldConstantsButNeverParameters) {
             "reduce map output ");
 }
 
+TEST(Passes, DropWhatChangesNothing) {
+  EXPECT_EQ(optimised([](Builder& b, Value* x, Value*) {
+              Value* same = b.call("mul", {b.transpose(b.transpose(x, 0, 1), 0, 1), b.real(1)});
+              return b.reduce("sum", same, {1});
+            }),
+            "reduce output ");
+  // Adding zero changes the sign of a negative zero.
+  EXPECT_EQ(optimised([](Builder& b, Value* x, Value*) {
+              return b.reduce("sum", b.call("add", {x, b.real(0)}), {1});
+            }),
+            "map reduce output ");
+}
+
 TEST(Passes, MergeRepeatsAndDropDeadCode) {
   EXPECT_EQ(optimised([](Builder& b, Value* x, Value* w) {
               b.linear(x, w);
