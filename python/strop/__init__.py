@@ -1,7 +1,8 @@
 """Strop makes a PyTorch model faster and leaves it the same model."""
 
+from importlib import metadata as _metadata
+
 from strop import features
-from strop._backends import Backend, register_backend
 from strop._compile import compile, restore
 from strop._explain import Report, explain
 from strop._export import export
@@ -16,8 +17,11 @@ from strop._save import save
 from strop._shard import parameter_names, shard
 from strop._tune import tune
 from strop._tuning import Tuning
+from strop._tuning_backends import Backend, register_backend
 from strop._whole import gathered
 from strop._wrappers import register_wrapper, unwrap
+
+__version__ = _metadata.version("strop")
 
 __all__ = [
     "Backend",

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from strop import _dropout, _paths, _private, _training, _whole_ops
+from strop import _dropout, _encoder_padding, _paths, _private, _training, _whole_ops
 from strop._native import native
 from strop._translate import InputFacts, Translation, holds_list_ids
 
@@ -43,7 +43,7 @@ delegation = _Delegation()
 captures: "weakref.WeakSet[Capture]" = weakref.WeakSet()
 
 
-class Backend:
+class DynamoBackend:
     def __init__(self) -> None:
         self.__name__ = "strop"
         self._list_sources: set[str] = set()
@@ -58,7 +58,7 @@ class Backend:
 
     def __call__(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         _private.tighten_guards()
-        _whole_ops.zero_encoder_padding(graph)
+        _encoder_padding.zero_encoder_padding(graph)
         module = _private.captured_scope()["L"].get("self")
         capture = Capture(
             weakref.ref(module) if isinstance(module, nn.Module) else None,
@@ -178,4 +178,4 @@ def first_line(error: BaseException) -> str:
 
 
 # The entry point of `torch.compile(backend="strop")`.
-backend = Backend()
+backend = DynamoBackend()

@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from strop import _private, _whole_ops
-from strop._backend import Backend, first_line
+from strop._backend import DynamoBackend, first_line
 from strop._native import native
 
 MOST_CAPTURES = 64  # Of one function.
@@ -89,7 +89,7 @@ current = _Current()
 class Handler(_private.FrameHandler):
     """There is one, so that instances of a class share their programs."""
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: DynamoBackend) -> None:
         super().__init__(backend)
         self._backend = backend
         self._histories: dict[int, _History] = {}
@@ -114,7 +114,7 @@ class Handler(_private.FrameHandler):
             return "a hook runs in Python"
         return None
 
-    def handle(self, frame: _private.Frame, capture: _private.Capture) -> Any:
+    def handle(self, frame: _private.Frame, capture: _private.StartCapture) -> Any:
         policy, ledger = current.policy, native.current_ledger()
         if policy is None or ledger is None:
             return None
@@ -142,7 +142,11 @@ class Handler(_private.FrameHandler):
         return _private.for_this_call(outcome)
 
     def _capture(
-        self, frame: _private.Frame, capture: _private.Capture, policy: Policy, history: _History
+        self,
+        frame: _private.Frame,
+        capture: _private.StartCapture,
+        policy: Policy,
+        history: _History,
     ) -> Any:
         is_first = not self.captures_of(frame.f_code)
         guard = "" if is_first else self.why_no_capture_fits(frame)
@@ -185,7 +189,7 @@ def _readable(guard: str) -> str:
     return re.sub(r"\._(?:modules|parameters|buffers)\['([^']*)'\]", r".\1", guard)
 
 
-handler = Handler(Backend())
+handler = Handler(DynamoBackend())
 
 _entries: "weakref.WeakValueDictionary[object, FunctionType]" = weakref.WeakValueDictionary()
 

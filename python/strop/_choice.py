@@ -12,11 +12,11 @@ import torch
 from torch import nn
 
 from strop import _private
-from strop._backends import OWN, backend_named
 from strop._compile import CompiledCall
 from strop._delegate import Delegate
 from strop._native import native
 from strop._paths import joined
+from strop._tuning_backends import OWN, backend_named
 from strop._wrappers import plain_trees
 
 _LEAST_CHECK = 1e-4  # For a graph's own results, where a user's metric judged the model's.
@@ -54,13 +54,19 @@ def hardware() -> str:
     return " ".join([platform.machine(), *names[:1], torch.backends.cpu.get_cpu_capability()])
 
 
+def pins_of(part: nn.Module) -> native.Seals:
+    """They hold until a child, at any depth, is replaced."""
+    pins = native.Seals()
+    for children in map(_private.children_of, part.modules()):
+        for name in children:
+            pins.pin(children, name)
+    return pins
+
+
 def seals_of(part: nn.Module) -> native.Seals:
     """Buffers that change as the model runs are not weights, so only parameters count."""
-    seals = native.Seals()
-    for module in part.modules():
-        children, parameters = _private.children_of(module), _private.parameters_of(module)
-        for name in children:
-            seals.pin(children, name)
+    seals = pins_of(part)
+    for parameters in map(_private.parameters_of, part.modules()):
         for name, parameter in parameters.items():
             if parameter is not None:
                 seals.add(parameters, name, True)
@@ -157,7 +163,9 @@ def restore_choices(root: nn.Module, prefix: str, saved: Mapping[str, Any]) -> N
             continue
         try:
             choice, remark = _restored(part, facts)
-            _private.set_call_hook(part, hook_for(part, choice))
+            if (hook := hook_for(part, choice)) is not None:
+                hook.inherit(_private.call_hook(part))
+            _private.set_call_hook(part, hook)
         except (KeyError, TypeError, ValueError, native.Failure) as error:
             choice, remark = Choice("eager"), f"its saved choice is not valid: {error!r}"
         if remark:

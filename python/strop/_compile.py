@@ -3,12 +3,13 @@
 import itertools
 import weakref
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from strop import _capture, _paths, _private
+from strop import _buffers, _capture, _paths, _private
 from strop._backend import delegation
 from strop._native import native
 from strop._private import set_eval_frame
@@ -30,6 +31,17 @@ class CompiledCall:
         self.shortcuts = Shortcuts(_capture.entry_for(module))
         self.choice: Any = None  # If it has been tuned.
         self.delegate: Any = None
+        self._zeroes_padding = False
+
+    def set_zero_padding(self, zeroes: bool) -> None:
+        self._zeroes_padding = zeroes
+        self.ledger.set_zeroes_padding(zeroes)
+
+    def inherit(self, earlier: object) -> None:
+        """Keeps what `compile` was told, on taking the place of another hook."""
+        if isinstance(earlier, CompiledCall):
+            self.set_zero_padding(earlier._zeroes_padding)
+            self.policy.may_capture = earlier.policy.may_capture
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # Copies and pickles of the module are plain.
@@ -98,8 +110,7 @@ def _warm_up(model: nn.Module, calls: list[Any]) -> None:
     ways = [(False, False, False), (True, False, False), (True, True, False)]
     trains = any(module.training for module in model.modules())
     ways += [(False, False, True)] * (trains and any(p.requires_grad for p in model.parameters()))
-    buffers = [(x, x.clone()) for x in model.buffers() if trains and not nn.parameter.is_lazy(x)]
-    with torch.random.fork_rng([]):
+    with torch.random.fork_rng([]), _buffers.preserved(model) if trains else nullcontext():
         for (inference, fresh_inputs, gradients), call in itertools.product(ways, calls):
             with torch.inference_mode(fresh_inputs):
                 copied = _private.copy_tensors(
@@ -107,17 +118,14 @@ def _warm_up(model: nn.Module, calls: list[Any]) -> None:
                 )
             with torch.inference_mode(inference), torch.set_grad_enabled(gradients):
                 call_with(model, copied)
-    with torch.no_grad():
-        for buffer, before in buffers:
-            if buffer.shape == before.shape and not torch.equal(buffer, before):
-                buffer.copy_(before)
 
 
 def check_module(model: object, function: str) -> None:
     if not isinstance(model, nn.Module):
+        hint = '; for a function, use torch.compile(function, backend="strop")'
         raise TypeError(
-            f"strop.{function} takes a torch.nn.Module, not a {type(model).__name__}; "
-            'for a function, use torch.compile(function, backend="strop")'
+            f"strop.{function} takes a torch.nn.Module, not a {type(model).__name__}"
+            + (hint if function == "compile" else "")
         )
 
 
@@ -141,7 +149,7 @@ def compile(
         hook = CompiledCall(target)
         _private.set_call_hook(target, hook)
     if zero_padding is not None:
-        hook.ledger.set_zeroes_padding(bool(zero_padding))
+        hook.set_zero_padding(bool(zero_padding))
     if calls is not None:
         hook.policy.may_capture = True
         _warm_up(target, list(calls))

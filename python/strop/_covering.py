@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim
 
-from strop import _private, _shipping, _structure, _whole_ops
+from strop import _buffers, _encoder_padding, _private, _shipping, _structure
 from strop._backend import first_line
 from strop._contents import Contents
 from strop._native import native
@@ -29,18 +29,15 @@ Sizes = list[list[int]]
 @contextlib.contextmanager
 def _preserved(model: nn.Module) -> Iterator[None]:
     """Some models adapt themselves for good to the sizes that they see, and these are made up."""
-    values = [(buffer, buffer.clone()) for buffer in model.buffers()]
     tables = [(t, t.copy()) for m in model.modules() for t in (vars(m), _private.buffers_of(m))]
     try:
-        yield
+        with _buffers.preserved(model):
+            yield
     finally:
         for table, contents in tables:
             for key in table.keys() - contents.keys():
                 del table[key]
             table.update(contents)
-        for buffer, backup in values:
-            if not torch.equal(buffer, backup):
-                buffer.copy_(backup)
 
 
 def _resized(x: Tensor, sizes: Sequence[int]) -> Tensor:
@@ -108,7 +105,7 @@ class Search:
     def _eager(self, sizes: Sizes) -> list[Any] | None:
         """The leaves of the result; None if the model cannot take these sizes."""
         try:
-            torch.manual_seed(0)
+            torch.default_generator.manual_seed(0)
             with _preserved(self._model):
                 return self._expected(self._inputs(sizes))
         except Exception:
@@ -126,7 +123,7 @@ class Search:
         with (
             _preserved(self._model),
             _shipping.tracing(any_size=True, gradients=self.has_gradients),
-            _whole_ops.zeroing_encoders([] if self.has_gradients else self._model.modules()),
+            _encoder_padding.zeroing_encoders([] if self.has_gradients else self._model.modules()),
         ):
             program = torch.export.export(
                 self._model, args, kwargs, dynamic_shapes=dynamic_shapes, strict=False
@@ -176,7 +173,7 @@ class Search:
     def _is_right(self, sizes: Sizes, expected: list[Any]) -> bool:
         tensors = self.contents.collector.tensors
         weights = [tensors[name].contiguous() for name in self._package.weights]
-        torch.manual_seed(0)
+        torch.default_generator.manual_seed(0)
         try:
             return self._agree(self._actual(self._inputs(sizes), weights), expected)
         except native.Failure:

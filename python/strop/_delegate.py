@@ -12,8 +12,28 @@ import torch
 from torch import Tensor, fx, nn
 
 from strop._backend import Capture, first_line
-from strop._backends import Backend, Call
 from strop._native import native
+from strop._tuning_backends import Backend, Call
+
+
+def _strays(ids: Tensor, table: Tensor) -> Tensor:
+    return ((ids < 0) | (ids >= table.shape[0])).sum()
+
+
+def _count_stray_ids(module: fx.GraphModule) -> bool:
+    """If there are embeddings, adds a last result: the number of ids that their tables lack.
+
+    Other runtimes wrap those round, or give zeros, where eager raises.
+    """
+    graph, lookups = module.graph, (nn.functional.embedding, nn.functional.embedding_bag)
+    nodes = [node for node in graph.nodes if node.target in lookups and len(node.args) >= 2]
+    output: Any = graph.output_node()
+    with graph.inserting_before(output):
+        counts = [graph.call_function(_strays, node.args[:2]) for node in nodes]
+        if counts:
+            output.args = ((*output.args[0], graph.call_function(sum, (counts,))),)
+    module.recompile()
+    return bool(counts)
 
 
 class Frozen(nn.Module):
@@ -28,6 +48,7 @@ class Frozen(nn.Module):
         self.numbers: dict[int, Any] = {}  # Those that are not sizes of the inputs.
         self.dynamic: list[dict[int, Any]] = [{} for _ in self.free]
         self.body = fx.GraphModule(capture.graph, copy.deepcopy(capture.graph.graph))
+        self.counts_strays = _count_stray_ids(self.body)
         self._sizes: dict[int, tuple[int, int]] = {}
         self._count = len(args)
         for i, x in enumerate(args):
@@ -64,6 +85,7 @@ class _Built:
     seals: native.Seals
     ranges: list[tuple[int, int, int, int]]  # Input, dimension, and the sizes it was checked on.
     results: list[tuple[torch.dtype, int]]
+    counts_strays: bool
 
 
 class Delegate:
@@ -143,7 +165,14 @@ class Delegate:
             results = [(x.dtype, x.dim()) for x in expected]
             self.builds += 1
             built = self._built[capture] = _Built(
-                call, frozen.free, frozen.numbers, weights, seals, ranges, results
+                call,
+                frozen.free,
+                frozen.numbers,
+                weights,
+                seals,
+                ranges,
+                results,
+                frozen.counts_strays,
             )
             return built
         finally:
@@ -167,6 +196,8 @@ class Delegate:
         results = list(built.call(*(args[i].contiguous() for i in built.free)))
         if [(x.dtype, x.dim()) for x in results] != built.results:
             raise RuntimeError("its results have other types than eager's")
+        if built.counts_strays and results.pop():
+            return None
         if is_new:
             if self._tolerance is not None and not self._agrees(
                 capture, args, results, self._tolerance

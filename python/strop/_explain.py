@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from strop import _backend, _paths, _private
+from strop import _backend, _buffers, _paths, _private
 from strop._compile import CompiledCall, call_with, calls_in, check_module
 from strop._native import native
 from strop._opened import Opened, ledger_of
@@ -49,7 +49,7 @@ class Report:
     """The engine's time for the calls in `data`, children included. The root is ""."""
     seconds_by_op: dict[str, float] = field(default_factory=dict)
     """The same time, by op."""
-    _events: list[dict[str, Any]] = field(default_factory=list)
+    _events: list[dict[str, Any]] = field(default_factory=list, init=False)
 
     def write_trace(self, path: str | os.PathLike[str]) -> None:
         """Writes the timed calls as a Chrome trace, for chrome://tracing or Perfetto."""
@@ -109,7 +109,7 @@ def _ledgers(model: nn.Module, report: Report) -> list[tuple[str, native.Ledger]
 
 def _time(model: nn.Module, data: Iterable[Any], report: Report) -> None:
     calls = list(calls_in(data, "data"))
-    with torch.no_grad():
+    with torch.no_grad(), _buffers.preserved(model):
         for call in calls:  # Capturing and planning are not part of the time.
             call_with(model, call)
         ledgers = _ledgers(_private.without_torch_compile(model), Report())

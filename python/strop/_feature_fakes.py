@@ -26,5 +26,5 @@ def _(
         results.append(x.new_empty(sizes, dtype=getattr(torch, dtype)))
         if is_list:
             kind = torch.int64 if use_offsets else torch.int32
-            results.append(x.new_empty(rows + use_offsets, dtype=kind))
+            results.append(x.new_empty(rows + int(use_offsets), dtype=kind))
     return results

@@ -188,8 +188,9 @@ def with_stored(tree: Any, change: Callable[[Stored], Any]) -> Any:
         return change(tree)
     if isinstance(tree, Tensor):  # It is mapped from its file.
         return tree if change is not Stored.read else tree.detach().clone()
-    if isinstance(tree, dict) and not isinstance(tree, Counter):
-        return {key: with_stored(item, change) for key, item in tree.items()}
+    if isinstance(tree, dict):
+        items = {key: with_stored(item, change) for key, item in tree.items()}
+        return Counter(items) if isinstance(tree, Counter) else items
     if type(tree) in (list, tuple):
         return type(tree)(with_stored(item, change) for item in tree)
     return tree

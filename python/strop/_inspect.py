@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from strop import _private, _state
+from strop import _buffers, _private, _state
 from strop._compile import call_with, calls_in
 from strop._paths import joined
 from strop._wrappers import plain_trees, unwrap
@@ -100,7 +100,7 @@ class Subject:
         if not self.calls:
             raise ValueError("data is empty; give at least one call")
         self.paths: dict[nn.Module, str] = {}
-        self._buffers: list[tuple[dict[str, Any], str, Tensor, Tensor]] = []
+        self._backups: list[_buffers.Backup] = []
         self._undo = contextlib.ExitStack()
 
     def __enter__(self) -> "Subject":
@@ -121,23 +121,14 @@ class Subject:
         for module in root.modules():
             self._undo.callback(setattr, module, "training", module.training)
             module.training = False
-            table = _private.buffers_of(module)
-            self._buffers += [
-                (table, name, x, x.clone())
-                for name, x in table.items()
-                if x is not None and not x.is_meta
-            ]
+            self._backups.append(_buffers.Backup(module))
         with plain_trees([root]) as (plain,):
             for name, module in plain.named_modules():
                 self.paths.setdefault(module, joined(path, name))
 
     def _restore_buffers(self) -> None:
-        for table, name, buffer, backup in self._buffers:
-            table[name] = buffer
-            if buffer.shape != backup.shape:
-                buffer.data = backup.clone()
-            elif buffer.layout == torch.strided and not torch.equal(buffer, backup):
-                buffer.copy_(backup)
+        for backup in self._backups:
+            backup.restore()
 
     def run(self, call: Any) -> tuple[Any, float]:
         """The result and its seconds. Every run starts from the same state."""

@@ -59,9 +59,11 @@ def _listed(given: Any) -> list[Any]:
     return list(given) if isinstance(given, list | tuple) else [] if given is None else [given]
 
 
-def _parameter_on_meta(module: nn.Module, _name: str, parameter: Any) -> nn.Parameter | None:
-    """Only one that its module can fill again."""
+def _parameter_on_meta(module: nn.Module, name: str, parameter: Any) -> nn.Parameter | None:
+    """Only one that its module has just made, and can fill again."""
     if type(parameter) is not nn.Parameter or parameter.is_meta:
+        return None
+    if _private.parameters_of(module).get(name) is not None or _private.shares_memory(parameter):
         return None
     if _private.own_initialiser(module) is None:
         return None

@@ -133,7 +133,7 @@ class _Load:
         self._sources = {
             joined(path, key): x for path, state in self._states.items() for key, x in state.items()
         }
-        known, holders, self._holders = _state.parameter_names(self._roots), self._holders, []
+        known, holders, self._holders = _state.names_by_identity(self._roots), self._holders, []
         for path, holder, saved in holders:
             try:
                 is_optimizer = isinstance(holder, torch.optim.Optimizer)
@@ -296,7 +296,7 @@ def load_on(
     modules = dict(_state.modules_in(state))
     with (
         _files.refusing(os.fspath(path)),
-        _state.collector_paused(),
+        _state.gc_paused(),
         plain_trees(modules.values()) as roots,
         torch.no_grad(),
         ExitStack() as undo,
@@ -315,5 +315,8 @@ def load_on(
                 undo.callback(_random.restore, _random.snapshot())
                 _random.resume(states, 0 if group is None else group.rank)
         with _ranks.together(group, "loading a checkpoint"):
-            loading.commit()
+            try:
+                loading.commit()
+            except native.Failure as error:  # A `LoadError` would say that nothing has changed.
+                raise RuntimeError(f"the load stopped part of the way: {error}") from None
     return loading.result, rest

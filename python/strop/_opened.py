@@ -3,14 +3,14 @@
 import json
 import os
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from strop import _files, _private, _structure
-from strop._choice import seals_of
+from strop._choice import pins_of, seals_of
 from strop._files import LoadError, ModuleState, Stored
 from strop._native import native
 from strop._save import PathLike
@@ -27,7 +27,13 @@ class Part(nn.Module):
     """Holds the state of one of the original's modules. Only the whole model can be called."""
 
     def __getitem__(self, key: int | str) -> nn.Module:
-        return list(self.children())[key] if isinstance(key, int) else self.get_submodule(key)
+        """By the original's number or name. Children that had no state are absent."""
+        if isinstance(key, int) and str(key) not in _private.children_of(self):
+            raise IndexError(f"there is no child {key}; only those with state are in the file")
+        return self.get_submodule(str(key))
+
+    def __iter__(self) -> Iterator[nn.Module]:
+        return self.children()
 
 
 class PartWithExtraState(Part):
@@ -74,7 +80,12 @@ class _Bound:
             *parents, name = key.split(".")
             owner: Any = root
             for parent in parents:
-                owner = _private.children_of(owner)[parent]
+                owner = _private.children_of(owner).get(parent)
+                if not isinstance(owner, Part):
+                    raise TypeError(
+                        f"the module that holds '{key}' has been replaced, but the program of an "
+                        "opened file cannot call another; assign to its parameters instead"
+                    )
             self.slots.append((_private.table_with(owner, name), name))
 
 
@@ -103,11 +114,12 @@ class Opened(Part):
             {key: _Bound(self, text, constants) for key, text in texts.items()},
             native.Ledger(),
             list(self.modules())[1:],
+            pins_of(self),
             seals_of(self) if self._strop_lossy else None,
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        is_lossy(self)
+        _follow_changes(self)
         return {key: x for key, x in super().__getstate__().items() if key != "_strop"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -116,8 +128,8 @@ class Opened(Part):
 
     @torch.compiler.disable(reason="an opened file runs on the engine already")
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        is_lossy(self)
-        packages, ledger, parts, _ = self._strop
+        _follow_changes(self)
+        packages, ledger, parts, _, _ = self._strop
         bound = packages[PROGRAM_KEY if len(packages) == 1 else _key_for(self, parts)]
         inputs = bound.inputs
         given = dict(zip(inputs["positional"], args, strict=False), **kwargs)
@@ -159,9 +171,9 @@ def is_trainable(model: Opened) -> bool:
     return TRAIN_KEY in model._strop_source[0]
 
 
-def is_lossy(model: Opened) -> bool:
+def _follow_changes(model: Opened) -> None:
     """A lossy program was checked on the weights in its file, and lasts until they change."""
-    seals = model._strop[-1]
+    _, _, _, pins, seals = model._strop
     if seals is not None and not seals.hold():
         texts, constants = model._strop_source
         text, more = native.widen_package(texts[PROGRAM_KEY], constants)
@@ -171,7 +183,13 @@ def is_lossy(model: Opened) -> bool:
         warnings.warn(
             "the weights of an opened model have changed, so it returns to fp32", stacklevel=3
         )
-    return model._strop[-1] is not None
+    elif not pins.hold():
+        model._attach()
+
+
+def is_lossy(model: Opened) -> bool:
+    _follow_changes(model)
+    return model._strop_lossy
 
 
 def exported_by(model: Opened, train: bool) -> tuple[dict[str, str], dict[str, Tensor]]:

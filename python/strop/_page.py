@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from html import escape
 
 from strop._inspect import Inspection
-from strop._tuning import COLUMNS, Part, Tuning
+from strop._tuning import COLUMNS, Part, Tuning, rows_of, speed_up, summary_of
 
 _STYLE = """
 :root { color-scheme: light dark; --accent: #1a7f5a; --quiet: #8886; }
@@ -45,7 +45,7 @@ def _line(x1: float, y1: float, x2: float, y2: float, kind: str = "") -> str:
 def _chart(part: Part, tolerance: float) -> str:
     """Speed against the logarithm of the error. What was too wrong to be timed lies on the axis."""
     points = [
-        (c, c.error, part.speed_up(c) or 0)
+        (c, c.error, speed_up(part, c) or 0)
         for c in part.candidates
         if c.error is not None and math.isfinite(c.error)
     ]
@@ -124,11 +124,11 @@ def _modules(inspection: Inspection) -> str:
 
 
 def page(report: Tuning) -> str:
-    body = ["<h1>Tuning report</h1>", *(f"<p>{escape(line)}</p>" for line in report.summary())]
+    body = ["<h1>Tuning report</h1>", *(f"<p>{escape(line)}</p>" for line in summary_of(report))]
     for path, part in report.parts.items():
         rows = [
             ("chosen" * (row[-1] == "chosen"), [escape(cell) for cell in row])
-            for row in part.rows()
+            for row in rows_of(part)
         ]
         body += [
             f"<h2>{escape(path or '(root)')}: {part.share:.0%} of the time</h2>",

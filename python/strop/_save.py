@@ -91,7 +91,7 @@ class Collector:
 
     def _by_name(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
         """A parameter of no module in the state keeps its number."""
-        known = _state.parameter_names(self._roots)
+        known = _state.names_by_identity(self._roots)
         _optimizers.check(optimizer)
         for parameter, kept in optimizer.state.items():
             if (part := slice_of(parameter)) is not None:
@@ -151,7 +151,7 @@ def save_on(
 ) -> None:
     _state.check_state(state, "save")
     modules = dict(_state.modules_in(state))
-    with _state.collector_paused(), plain_trees(modules.values()) as roots:
+    with _state.gc_paused(), plain_trees(modules.values()) as roots:
         collector = Collector(dict(zip(modules, roots, strict=True)), filters)
         with _ranks.together(group, "saving a checkpoint"):
             tree = collector.add(state)

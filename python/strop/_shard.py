@@ -44,19 +44,19 @@ def _blocks(module: nn.Module) -> Iterable[nn.Module]:
         count = sum(p.numel() for p in child.parameters())
         inner = list(_blocks(child))
         # A list of experts is no stack of layers: each rank may call other members.
-        is_stack = isinstance(child, nn.Sequential) or count > _share_of(module)
+        is_stack = isinstance(child, nn.Sequential) or count > _half_of(module)
         if is_list and _is_callable(child) and count >= _SMALLEST_DEFAULT_UNIT:
-            yield from inner if inner and is_stack and _has_only_blocks(child, inner) else [child]
+            yield from inner if inner and is_stack and _is_mostly(child, inner) else [child]
         else:
             yield from inner
 
 
-def _share_of(module: nn.Module) -> float:
+def _half_of(module: nn.Module) -> float:
     return sum(p.numel() for p in module.parameters()) / 2
 
 
-def _has_only_blocks(module: nn.Module, blocks: list[nn.Module]) -> bool:
-    return sum(p.numel() for block in blocks for p in block.parameters()) > _share_of(module)
+def _is_mostly(module: nn.Module, blocks: list[nn.Module]) -> bool:
+    return sum(p.numel() for block in blocks for p in block.parameters()) > _half_of(module)
 
 
 def _chosen(root: nn.Module, units: Any) -> list[nn.Module]:

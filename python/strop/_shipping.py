@@ -108,9 +108,7 @@ def ship(
     """
     program = original
     if not torch.is_grad_enabled():
-        program = original.run_decompositions(
-            _private.composite_decompositions() | _whole_ops.export_table()
-        )
+        program = _private.decomposed(original, _whole_ops.export_table())
     _refuse_effects(program)
     graph, signature = program.graph, program.graph_signature
     tensors = {**original.state_dict, **original.constants}

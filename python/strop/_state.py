@@ -14,7 +14,7 @@ from strop._spread import slice_of, spreads
 
 
 @contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
+def gc_paused() -> Iterator[None]:
     """Each tensor makes objects, and Python's collector would keep walking the whole model."""
     was_enabled = gc.isenabled()
     gc.disable()
@@ -34,6 +34,11 @@ def has_state(value: Any) -> bool:
     )
 
 
+def _lists_state(value: Any) -> bool:
+    items = value.values() if isinstance(value, Mapping) else value
+    return isinstance(value, Mapping | list | tuple) and any(map(has_state, items))
+
+
 def members(value: Any) -> dict[Any, Any] | None:
     """The parts of a container that has modules or the like inside; None for anything else."""
     if has_state(value) or isinstance(value, torch.Tensor | type):
@@ -42,7 +47,9 @@ def members(value: Any) -> dict[Any, Any] | None:
         items = dict(value.items() if isinstance(value, Mapping) else enumerate(value))
         return items if any(has_state(x) or members(x) for x in items.values()) else None
     attributes = getattr(value, "__dict__", {})  # A pipeline.
-    return {name: x for name, x in attributes.items() if isinstance(x, nn.Module)} or None
+    if not any(isinstance(x, nn.Module) for x in attributes.values()):
+        return None
+    return {name: x for name, x in attributes.items() if has_state(x) or _lists_state(x)}
 
 
 def check_state(state: Any, function: str) -> None:
@@ -79,7 +86,7 @@ def group_of(state: Any) -> native.Group | None:
     return next((part.spread.group for part in map(slice_of, found) if part), None)
 
 
-def parameter_names(roots: Mapping[str, nn.Module]) -> dict[int, str]:
+def names_by_identity(roots: Mapping[str, nn.Module]) -> dict[int, str]:
     """By the identity of each parameter of these plain modules. The first name wins."""
     names: dict[int, str] = {}
     for path, root in roots.items():

@@ -9,12 +9,12 @@ from typing import Any, Literal
 from torch import nn
 
 from strop import _choice, _gate, _private
-from strop._backends import OWN, PEERS, Backend, backend_named, register_backend
 from strop._compile import CompiledCall
 from strop._inspect import Subject
 from strop._progress import progress_bar
 from strop._tuner import Metric, Tuner
 from strop._tuning import Tuning
+from strop._tuning_backends import OWN, PEERS, Backend, backend_named, register_backend
 
 _OBJECTIVES = ("latency", "throughput", "first")
 
@@ -32,6 +32,9 @@ def _uncompiled_unless_stopped(parts: list[nn.Module]) -> Iterator[None]:
         for module, hook in hooks.items():
             _private.set_call_hook(module, hook)
         raise
+    for module, earlier in hooks.items():
+        if isinstance(hook := _private.call_hook(module), CompiledCall):
+            hook.inherit(earlier)
 
 
 def _names_of(backends: Any) -> list[str] | None:
@@ -99,7 +102,7 @@ def tune(
             if objective == "throughput":
                 tuner.aim_at_batch(parts, most_seconds)
             tuner.tune_all(list(parts))
-        if objective == "throughput" and tuner.left() > 1:
-            tuner.sweep(most_seconds, min(tuner.left() / 2, 20))
+            if objective == "throughput" and tuner.left() > 1:
+                tuner.sweep(most_seconds, min(tuner.left() / 2, 20))
     report.seconds = time.monotonic() - start
     return report

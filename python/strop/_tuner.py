@@ -16,13 +16,13 @@ from torch import Tensor, nn
 
 from strop import _choice, _gate, _private
 from strop._backend import first_line
-from strop._backends import OWN, PEERS, backend_named
 from strop._choice import Choice
 from strop._compile import CompiledCall
 from strop._delegate import Delegate
 from strop._inspect import Subject
 from strop._native import native
 from strop._tuning import Candidate, Part, Tuning
+from strop._tuning_backends import OWN, PEERS, backend_named
 
 _LEAST_SHARE = 0.02
 _LEAST_SAVING = 0.05  # Of what all layers would save. Less could only win by chance.

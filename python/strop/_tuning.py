@@ -31,24 +31,26 @@ class Part:
     candidates: list[Candidate]
     backend: str = "eager"
 
-    def speed_up(self, candidate: Candidate) -> float | None:
-        eager = self.candidates[0].seconds
-        return eager / candidate.seconds if eager and candidate.seconds else None
 
-    def rows(self) -> list[tuple[str, ...]]:
-        def shown(number: float | None, form: str, scale: float = 1) -> str:
-            return "" if number is None or math.isnan(number) else form.format(number * scale)
+def speed_up(part: Part, candidate: Candidate) -> float | None:
+    eager = part.candidates[0].seconds
+    return eager / candidate.seconds if eager and candidate.seconds else None
 
-        return [
-            (
-                each.backend + (f" ({len(each.layers)} layers)" if each.layers else ""),
-                shown(each.seconds, "{:.3f}", 1e3),
-                shown(self.speed_up(each), "{:.2f}x"),
-                shown(each.error, "{:.1e}"),
-                each.outcome + (f": {each.reason}" if each.reason else ""),
-            )
-            for each in self.candidates
-        ]
+
+def rows_of(part: Part) -> list[tuple[str, ...]]:
+    def shown(number: float | None, form: str, scale: float = 1) -> str:
+        return "" if number is None or math.isnan(number) else form.format(number * scale)
+
+    return [
+        (
+            each.backend + (f" ({len(each.layers)} layers)" if each.layers else ""),
+            shown(each.seconds, "{:.3f}", 1e3),
+            shown(speed_up(part, each), "{:.2f}x"),
+            shown(each.error, "{:.1e}"),
+            each.outcome + (f": {each.reason}" if each.reason else ""),
+        )
+        for each in part.candidates
+    ]
 
 
 COLUMNS = ("Backend", "ms", "Speed", "Error", "Outcome")
@@ -85,39 +87,14 @@ class Tuning:
     def choices(self) -> dict[str, str]:
         return {path: part.backend for path, part in self.parts.items()}
 
-    def summary(self) -> list[str]:
-        held = (
-            f"{self.held_out_calls} of them held out"
-            if self.held_out_calls
-            else "too few to hold any out"
-        )
-        lines = [
-            f"Error {self.error:.1e} for a tolerance of {self.tolerance:g}, on {self.calls} "
-            f"calls, {held}.",
-            f"Tuned for {self.objective} in {self.seconds:.0f} s, on {self.hardware}.",
-        ]
-        if self.batch_size is not None:
-            seconds = self.seconds_by_batch[self.batch_size]
-            lines.append(
-                f"Batches of {self.batch_size} give {self.batch_size / seconds:.0f} items a "
-                f"second, in {seconds * 1e3:.2f} ms each."
-            )
-        elif self.seconds_by_batch:
-            lines.append("No size of batch keeps to the latency that was asked for.")
-        return (
-            lines
-            if self.parts
-            else [*lines, "No module took enough of the time to be worth tuning."]
-        )
-
     def __repr__(self) -> str:
         lines = []
         for path, part in self.parts.items():
-            rows = [COLUMNS, *part.rows()]
+            rows = [COLUMNS, *rows_of(part)]
             width = max(len(row[0]) for row in rows)
             lines.append(f"{path or '(root)'}: {part.share:.0%} of the time")
             lines += [f"  {a:{width}} {b:>9} {c:>7} {d:>8}  {e}" for a, b, c, d, e in rows]
-        return "\n".join(lines + self.summary())
+        return "\n".join(lines + summary_of(self))
 
     def write_json(self, path: str | os.PathLike[str]) -> None:
         """Numbers that are not finite are written as null."""
@@ -130,3 +107,27 @@ class Tuning:
         from strop._page import page
 
         Path(path).write_text(page(self), encoding="utf-8")
+
+
+def summary_of(tuning: Tuning) -> list[str]:
+    held = (
+        f"{tuning.held_out_calls} of them held out"
+        if tuning.held_out_calls
+        else "too few to hold any out"
+    )
+    lines = [
+        f"Error {tuning.error:.1e} for a tolerance of {tuning.tolerance:g}, on {tuning.calls} "
+        f"calls, {held}.",
+        f"Tuned for {tuning.objective} in {tuning.seconds:.0f} s, on {tuning.hardware}.",
+    ]
+    if tuning.batch_size is not None:
+        seconds = tuning.seconds_by_batch[tuning.batch_size]
+        lines.append(
+            f"Batches of {tuning.batch_size} give {tuning.batch_size / seconds:.0f} items a "
+            f"second, in {seconds * 1e3:.2f} ms each."
+        )
+    elif tuning.seconds_by_batch:
+        lines.append("No size of batch keeps to the latency that was asked for.")
+    return (
+        lines if tuning.parts else [*lines, "No module took enough of the time to be worth tuning."]
+    )

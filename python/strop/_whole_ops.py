@@ -1,13 +1,13 @@
-"""Keeps ops whole that tracing would take apart, and mends where it departs from eager."""
+"""Keeps ops whole that tracing would take apart."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor
 
-from strop import _paths, _private
+from strop import _private
 from strop._native import native
 
 aten = torch.ops.aten
@@ -128,52 +128,3 @@ def whole_resizes() -> contextlib.AbstractContextManager[None]:
 def whole_recurrent_layers() -> contextlib.AbstractContextManager[None]:
     """Torch's decompositions unroll the sequence, which takes a capture for each length."""
     return _private.traced_as(_RECURRENT_RULES)
-
-
-def _zero_trailing_padding(x: Tensor, mask: Tensor) -> Tensor:
-    padded = mask != 0
-    is_trailing = (padded[:, 1:] | ~padded[:, :-1]).all()
-    return x.masked_fill((padded & is_trailing).unsqueeze(-1), 0)
-
-
-@contextlib.contextmanager
-def zeroing_encoders(modules: Iterable[nn.Module]) -> Iterator[None]:
-    """What `zero_encoder_padding` does for Dynamo, for `torch.export`."""
-
-    def zero(_layer: nn.Module, _args: Any, kwargs: dict[str, Any], x: Tensor) -> Tensor:
-        padding = kwargs.get("src_key_padding_mask")
-        is_nested = padding is not None and kwargs.get("src_mask") is None and x.dim() == 3
-        return _zero_trailing_padding(x, kwargs["src_key_padding_mask"]) if is_nested else x
-
-    with contextlib.ExitStack() as stack:
-        for each in modules:
-            if (
-                isinstance(each, nn.TransformerEncoder)
-                and each.use_nested_tensor
-                and not each.training
-            ):
-                stack.enter_context(each.layers[-1].register_forward_hook(zero, with_kwargs=True))
-        yield
-
-
-def zero_encoder_padding(graph: fx.GraphModule) -> None:
-    """`nn.TransformerEncoder` returns zeros for trailing padding, except while it is traced."""
-    for node in list(graph.graph.nodes):
-        if not _private.is_encoder_layer(node) or node.args[-1] != 1:  # Only keys are masked.
-            continue
-        scope = _private.captured_scope()
-        callers = [scope["L"].get("self")]
-        callers += [_paths.resolve(source, scope) for source, _ in _paths.module_sources(node)]
-        encoder = next((m for m in callers[::-1] if isinstance(m, nn.TransformerEncoder)), None)
-        if (
-            encoder is None
-            or not encoder.use_nested_tensor
-            or callers[-1] is not encoder.layers[-1]
-        ):
-            continue
-        users = set(node.users)
-        with graph.graph.inserting_after(node):
-            zeroed = graph.graph.call_function(_zero_trailing_padding, (node, node.args[-2]))
-        zeroed.meta = dict(node.meta)
-        node.replace_all_uses_with(zeroed, users.__contains__)
-        graph.recompile()

@@ -37,6 +37,8 @@ def tensors_in(result):
 
 def assert_same(actual, expected, tolerance=1e-5, least=1e-3):
     """Floats may differ by `tolerance` of the element, of its tensor's largest, or of `least`."""
+    if isinstance(expected, dict):
+        assert list(actual) == list(expected)
     actual, expected = tensors_in(actual), tensors_in(expected)
     assert len(actual) == len(expected)
     for got, want in zip(actual, expected, strict=True):

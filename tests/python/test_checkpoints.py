@@ -373,3 +373,34 @@ def test_each_tensor_is_visited_once_at_any_depth(path):
     strop.save(model, path)
     strop.load(copy.copy(model), path)
     assert calls == {"save": 1, "a.a.a.a.a.weight": 1, "a.a.a.a.a.bias": 1}
+
+
+def test_a_link_to_a_file_that_is_yet_to_be_made_is_followed(path):
+    link = path.with_name("latest")
+    link.symlink_to(path.name)
+    strop.save(Net(), link)
+    assert link.is_symlink() and path.is_file()
+
+
+def test_an_object_keeps_all_that_has_state(path):
+    def make():
+        model, heads = nn.Linear(2, 2), [nn.Linear(2, 1)]
+        optimizer = torch.optim.AdamW(model.parameters())
+        return types.SimpleNamespace(model=model, heads=heads, optimizer=optimizer)
+
+    saved, loaded = make(), make()
+    saved.model.bias.grad = torch.ones(2)
+    saved.optimizer.step()
+    strop.save(saved, path)
+    strop.load(loaded, path)
+    assert_equal_states(loaded.heads[0], saved.heads[0])
+    assert loaded.optimizer.state[loaded.model.bias]["step"] == 1
+
+
+def test_a_counter_of_tensors(path):
+    strop.save({"totals": Counter(loss=torch.tensor(2.0))}, path)
+    state = {"totals": None}
+    strop.load(state, path)
+    assert type(state["totals"]) is Counter and torch.equal(
+        state["totals"]["loss"], torch.tensor(2.0)
+    )

@@ -316,3 +316,47 @@ def test_autocast_and_inference_mode():
         assert check_call(model, image(), tolerance=2e-2).dtype == torch.bfloat16
     with torch.inference_mode():
         assert check_call(model, image()).is_inference()
+
+
+@pytest.mark.parametrize("view", [torch.diagonal, lambda x: x.unfold(0, 2, 1)])
+def test_inputs_that_shared_memory_only_in_the_first_call(view):
+    model = strop.compile(Function(lambda a, b: a.sum() + view(b)))
+    first, second = torch.randn(2, 4, 4).unbind()
+    first = first.clone()
+    for other in (first.detach(), second):
+        assert_same(model(first, other), first.sum() + view(other))
+
+
+@pytest.mark.parametrize("bounds", [{"max": 2**31}, {"min": -(2**40)}, {"min": -1, "max": 2}])
+def test_a_bound_that_is_wider_than_the_integers(bounds):
+    x, model = torch.arange(-3, 4).int(), Function(lambda x: x.clamp(**bounds))
+    try:
+        expected = model(x)
+    except RuntimeError:  # Versions of torch differ.
+        with pytest.raises(RuntimeError):
+            strop.compile(model)(x)
+    else:
+        assert_same(strop.compile(model)(x), expected)
+
+
+def test_empty_vectors_join_along_any_dimension():
+    check(lambda x: torch.cat([x, x], -2) + 1, torch.empty(0))
+
+
+class Averaging(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.count = nn.BatchNorm1d(3), 0
+        self.register_buffer("average", torch.zeros(()))
+
+    def forward(self, x):
+        self.average = 0.9 * self.average + 0.1 * x.mean().detach()
+        self.count += 1
+        return self.norm(x)
+
+
+def test_trial_calls_leave_buffers_as_they_were():
+    model, data = Averaging(), [torch.randn(4, 3)]
+    strop.explain(strop.compile(model, warmup=data), data=data)
+    assert_same(model.state_dict(), Averaging().state_dict())
+    assert model.count == 0

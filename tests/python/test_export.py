@@ -235,3 +235,17 @@ def test_a_checkpoint_has_no_program(path):
     strop.save(Net(), path)
     with pytest.raises(strop.LoadError, match="no program"):
         strop.open(path)
+
+
+def test_children_keep_their_numbers_and_a_replaced_one_is_refused(path):
+    model, x = nn.Sequential(nn.Linear(2, 2), nn.GELU(), nn.Linear(2, 3)), torch.ones(1, 2)
+    opened = shipped(model, x, path)
+    assert torch.equal(opened[2].weight, model[2].weight) and len([*opened]) == 2
+    with pytest.raises(IndexError, match="only those with state"):
+        opened[1]
+    own = opened[2]
+    setattr(opened, "2", nn.Linear(2, 3))
+    with pytest.raises(TypeError, match=r"holds '2\.\w+' has been replaced"):
+        opened(x)
+    setattr(opened, "2", own)
+    assert_same(opened(x), model(x))

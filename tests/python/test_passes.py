@@ -5,7 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from oracle import check
+import strop
+from oracle import Function, check, check_call
 
 X, Y = torch.randn(2, 5, 8), torch.randn(2, 5, 8)
 W, U, B = torch.randn(8, 8), torch.randn(8, 8), torch.randn(8)
@@ -144,3 +145,14 @@ def test_torchs_transformer_reaches_the_engine_past_its_look_at_the_mask():
 )
 def test_image_layers_that_torchs_samples_miss(layer):
     check(layer(), torch.randn(2, 4, 7, 9))
+
+
+@pytest.mark.parametrize("also_summed", [False, True])
+def test_ids_that_only_bags_read_have_any_length(also_summed):
+    def function(ids, offsets):
+        return F.embedding_bag(ids, U, offsets) + (ids.sum() if also_summed else 0)
+
+    model = strop.compile(Function(function))
+    for length in (3, 5):
+        check_call(model, torch.randint(len(U), (length,)), torch.tensor([0, 2]))
+    assert ("ragged_length" in strop.explain(model).fusions) != also_summed

@@ -385,3 +385,60 @@ def test_warming_up_a_model_in_training_leaves_it_as_it_was():
     assert_same(model.state_dict(), before, tolerance=0)
     assert all(p.grad is None for p in model.parameters())
     check_step(model, image())
+
+
+class Apart(nn.Module):
+    """Two heads that share no op, on an input or on a frozen trunk."""
+
+    def __init__(self, has_trunk):
+        super().__init__()
+        self.trunk = nn.Linear(6, 6).requires_grad_(False) if has_trunk else nn.Identity()
+        self.actor, self.critic = nn.Linear(6, 3), nn.Linear(6, 1)
+
+    def forward(self, x):
+        x = self.trunk(x)
+        return self.actor(x).tanh(), self.critic(x).tanh()
+
+
+@pytest.mark.parametrize("has_trunk", [False, True])
+def test_independent_results_each_have_their_backward_passes(has_trunk):
+    def use(model):
+        first, second = map(weighted_sum, model(torch.randn(4, 6)))
+        first.backward()
+        second.backward(retain_graph=True)
+        second.backward()
+
+    report = check_both(lambda: Apart(has_trunk), use)
+    assert bool(report.eager_reasons) == has_trunk
+
+
+class Scaled(nn.Linear):
+    def __init__(self, copy):
+        super().__init__(6, 4)
+        self.copy, self.scale = copy, nn.Parameter(torch.tensor(0.5))
+
+    def forward(self, x):
+        return super().forward(self.copy(x)) * self.scale.exp()
+
+
+@pytest.mark.parametrize("copy", [torch.clone, lambda x: x.to(x.dtype, copy=True), lambda x: x * 1])
+def test_what_eager_does_not_keep_may_be_overwritten(copy):
+    def use(model):
+        x = torch.randn(4, 6)
+        loss = weighted_sum(model(x))
+        x.data.zero_()
+        model.scale.data.clamp_(max=0)
+        loss.backward()
+
+    check_both(lambda: Scaled(copy), use)
+
+
+def test_fusions_of_gradients_fire_and_spare_near_misses():
+    def fusions(loss, bias):
+        model = strop.compile(nn.Sequential(nn.Linear(6, 4, bias), Function(loss)))
+        check_step(model, torch.randn(5, 6))
+        return strop.explain(model).fusions.keys() & {"cross_entropy", "bias_gradient"}
+
+    columns = torch.randint(4, (5, 2))
+    assert len(fusions(lambda y: F.cross_entropy(y, columns[:, 0]), True)) == 2
+    assert not fusions(lambda y: y.log_softmax(1).gather(1, columns).sum(), False)

@@ -340,3 +340,34 @@ def test_the_candidates_on_cuda():
     model, data = mlp().cuda(), [x.cuda() for x in ids()]
     assert list(outcomes(strop.tune(model, data, budget_s=300))) == ["eager", "strop", "inductor"]
     assert error(model, data[0]) < 1e-4
+
+
+def test_another_backend_never_hides_a_bad_id():
+    class Wrapping(strop.Backend):
+        """As ONNX Runtime does, it takes a negative id from the table's end."""
+
+        name = "wrapping"
+
+        def build(self, module, example, dynamic_shapes):
+            for node in module.body.graph.nodes:
+                if node.target is nn.functional.embedding:
+                    node.target = lambda ids, table, *_: table[ids]
+            module.body.recompile()
+            return module
+
+    model, data = mlp(), ids()
+    assert strop.tune(model, data, backends=Wrapping()).choices == {"": "wrapping"}
+    with pytest.raises(IndexError):
+        model(-1 - data[1])
+    assert error(model, data[1]) < 1e-5
+
+
+def test_tuning_and_loading_keep_what_compile_was_told(tmp_path):
+    model, data = mlp(), ids()
+    strop.compile(model, warmup=data[:2], zero_padding=True)
+    strop.tune(model, data, backends="strop")
+    strop.save(model, tmp_path / "tuned")
+    strop.load(model, tmp_path / "tuned")
+    model(torch.randint(2000, (2, 3, 4)))
+    assert "unlike those of the warm-up" in str(strop.explain(model).eager_reasons)
+    assert model._compiled_call_impl._zeroes_padding

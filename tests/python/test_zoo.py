@@ -1,13 +1,19 @@
+import copy
+
 import pytest
 import torch
 
 import strop
 import zoo
-from oracle import check_call, check_step, weighted_sum
+from oracle import assert_same_gradients, check_call, check_step, weighted_sum
 
 
-def models(*always):
-    cases = [pytest.param(k, marks=[pytest.mark.thorough] * (k not in always)) for k in zoo.MODELS]
+def models(*always, without=None):
+    cases = [
+        pytest.param(k, marks=[pytest.mark.thorough] * (k not in always))
+        for k in zoo.MODELS
+        if k != without
+    ]
     return pytest.mark.parametrize("name", cases)
 
 
@@ -22,15 +28,21 @@ def test_matches_eager_with_nothing_left_to_torch(name):
     assert len(report.programs) <= (3 if name == "mobilenet_v2" else 2), report
 
 
-@models("bert", "llama", "wav2vec2", "dinov2", "swin", "resnet", "nn.LSTM")
+@models("bert", "llama", "wav2vec2", "dinov2", "swin", "resnet", without="nn.LSTM")
 @torch.enable_grad()
 def test_gradients_and_statistics_match_eager(name):
     model = strop.compile(zoo.for_training(name))
-    if name == "nn.LSTM":
-        weighted_sum(model(**zoo.sequence(2, 1))).backward()
-        assert "recurrent layer" in str(strop.explain(model).eager_reasons)
-        return
     # A capture with symbolic sizes takes long, so one model of each kind has one.
     for size in zoo.SIZES[: 2 if name in ("bert", "resnet") else 1]:
         check_step(model, **zoo.MODELS[name][1](*size))
     assert strop.explain(model).torch_ops == {}
+
+
+@torch.enable_grad()
+def test_a_recurrent_layer_trains_in_eager():
+    model = strop.compile(zoo.for_training("nn.LSTM"))
+    plain, call = copy.deepcopy(model), zoo.sequence(2, 1)
+    for each in (model, plain):
+        weighted_sum(each(**call)).backward()
+    assert_same_gradients(model, plain)
+    assert "recurrent layer" in str(strop.explain(model).eager_reasons)

@@ -239,6 +239,12 @@ def add_shape_rule(op: OpOverload, rule: Callable[..., Tensor]) -> None:
     op._dispatch_cache.clear()
 
 
+# Torch 2.11 has none.
+add_shape_rule(
+    torch.ops.aten._transformer_encoder_layer_fwd.default, lambda x, *_: x.new_empty(x.shape)
+)
+
+
 @contextlib.contextmanager
 def unguarded_convolutions() -> Iterator[None]:
     """Tracing asks which of torch's convolutions would run, only to learn the result's strides.
@@ -247,10 +253,11 @@ def unguarded_convolutions() -> Iterator[None]:
     """
     select = torch._C._select_conv_backend
 
-    def unguarded(x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def unguarded(*args: Any, **kwargs: Any) -> Any:
+        x = args[0] if args else kwargs["input"]
         shapes = getattr(getattr(x, "fake_mode", None), "shape_env", None)
         with shapes.suppress_guards() if shapes else contextlib.nullcontext():
-            return select(x, *args, **kwargs)
+            return select(*args, **kwargs)
 
     with _patching, mock.patch.object(torch._C, "_select_conv_backend", unguarded):
         yield

@@ -11,16 +11,18 @@ from unittest import mock
 import torch
 from torch import nn
 
+CALL_HOOK = "_compiled_call_impl"
+
 
 def call_hook(module: nn.Module) -> Any:
-    return module.__dict__.get("_compiled_call_impl")
+    return module.__dict__.get(CALL_HOOK)
 
 
 def set_call_hook(module: nn.Module, hook: Callable[..., Any] | None) -> None:
     if hook is None:
-        module.__dict__.pop("_compiled_call_impl", None)
+        module.__dict__.pop(CALL_HOOK, None)
     else:
-        module.__dict__["_compiled_call_impl"] = hook
+        module.__dict__[CALL_HOOK] = hook
 
 
 def call_plainly(self: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

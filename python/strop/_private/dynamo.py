@@ -33,12 +33,24 @@ set_eval_frame: Callable[[Any], Any] = eval_frame.set_eval_frame
 _shape_config: Any = shape_config
 _compiler_config: Any = torch.compiler.config
 
+# With these short cuts, some versions of torch miss a changed class, default or tensor.
+_THOROUGH_GUARDS = {
+    name: False
+    for name in (
+        "skip_guards_on_constant_func_defaults",
+        "skip_tensor_guards_with_matching_dict_tags",
+        "use_lamba_guard_for_object_aliasing",
+        "use_recursive_dict_tags_for_guards",
+    )
+    if hasattr(config, name)
+}
+
 Frame = Any
 Sizes = Literal["none", "changed", "all"]
 # Takes which sizes are symbolic, the names of integer attributes that are, and the sources of the
 # vectors whose length may be anything, 0 and 1 included.
-Capture = Callable[[Sizes, Sequence[str], Collection[str]], Any]
-Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
+StartCapture = Callable[[Sizes, Sequence[str], Collection[str]], Any]
+Compiler = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 
 
 def _is_transformer_forward(code: CodeType) -> bool:
@@ -50,7 +62,7 @@ def _is_transformer_forward(code: CodeType) -> bool:
 class FrameHandler:
     """What Dynamo calls for each Python frame that none of its captures fits."""
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Compiler) -> None:
         self._torchdynamo_orig_backend = backend  # Dynamo keys its captures by this.
         self._hooks = Hooks()
         self._convert_any = convert_frame.convert_frame(backend, self._hooks)
@@ -82,6 +94,7 @@ class FrameHandler:
                     suppress_errors=False,
                     recompile_limit=1 << 20,  # The subclass decides when to stop.
                     accumulated_recompile_limit=1 << 20,
+                    **_THOROUGH_GUARDS,
                 ),
                 _shape_config.patch(use_duck_shape=False),
                 _compiler_config.patch(
@@ -96,7 +109,7 @@ class FrameHandler:
         eagerly = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
         return self.handle(frame, capture) or ConvertFrameReturn(eagerly, apply_to_code=False)
 
-    def handle(self, frame: Frame, capture: Capture) -> Any:
+    def handle(self, frame: Frame, capture: StartCapture) -> Any:
         """Returns what `capture` did, or None for an eager call."""
         raise NotImplementedError
 

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import re
 import sys
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import is_dataclass
 from typing import Any
@@ -43,6 +44,12 @@ def composite_decompositions() -> dict[Any, Any]:
         op: export_utils._get_decomp_for_cia(op) for op in export_utils._collect_all_valid_cia_ops()
     }
     return {op: function for op, function in table.items() if not op._schema.is_mutable}
+
+
+def decomposed(program: Any, table: dict[Any, Any]) -> Any:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # Torch 2.11's own use.
+        return program.run_decompositions(composite_decompositions() | table)
 
 
 def size_guards(fakes: Sequence[Any]) -> Iterator[Any]:

@@ -1,6 +1,7 @@
 """Dynamo's guards: reading, pruning and adding to them."""
 
 import copy
+import functools
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
@@ -14,6 +15,7 @@ from torch._dynamo.guards import (
     _get_closure_vars,
     install_guard,
 )
+from torch._dynamo.source import DictGetItemSource, GetItemSource, TypeDictSource, TypeMROSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 
 
@@ -92,6 +94,23 @@ def tighten_guards() -> None:
             install_guard(guard.originating_source.make_guard(_guard_contents))
     for source in output.guard_on_key_order:
         install_guard(source.make_guard(_guard_contents))
+    if not hasattr(GuardBuilder, "DICT_NOT_CONTAINS"):
+        for source in {guard.originating_source for guard in output.guards}:
+            _guard_unshadowed(source)
+
+
+def _guard_unshadowed(source: Any) -> None:
+    """Torch 2.11 misses an inherited attribute that the object's own class comes to define."""
+    while source is not None:
+        match source:
+            case DictGetItemSource(
+                base=TypeDictSource(base=GetItemSource(base=TypeMROSource(base=kind), index=depth)),
+                index=name,
+            ) if depth > 0:
+                contains: Any = GuardBuilder.DICT_CONTAINS
+                absent = functools.partial(contains, key=name, invert=True)
+                install_guard(TypeDictSource(kind).make_guard(absent))
+        source = getattr(source, "base", None)
 
 
 def _guard_contents(builder: GuardBuilder, guard: Any) -> None:

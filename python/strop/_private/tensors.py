@@ -57,6 +57,12 @@ def storage_identity(tensor: Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
+def shares_memory(tensor: Tensor) -> bool:
+    """Whether another tensor holds its storage, beside it and the storage's Python object."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) > 2
+
+
 def expression_of(number: torch.SymInt | torch.SymFloat | torch.SymBool) -> sympy.Basic:
     return number.node.expr
 
