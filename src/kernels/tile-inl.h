@@ -140,6 +140,21 @@ HWY_NOINLINE void multiply_vectors(const Tile& tile, Panel* panel, float* out, i
         for (auto& row : rows) asm("" : "=r"(row) : "0"(row + kUnrolled));
       }
     }
+    // A deep panel comes from the second-level cache, too fast for the processor to fetch unaided.
+    if (kVectors > 1 && !kPacks && step == 1 && ahead_step <= 32 && tile.depth >= 128) {
+      constexpr int64_t kStep = kVectors * kLanes;
+      constexpr int64_t kLine = 16;
+      for (; end - panel >= 4 * kStep; at += 4) {
+#pragma GCC unroll 4
+        for (int64_t k = 0; k < 4; ++k) {
+          if (k % 2 == 0) fetch(2);
+#pragma GCC unroll 3
+          for (int64_t i = round_up(k * kStep, kLine) - k * kStep; i < kStep; i += kLine)
+            __builtin_prefetch(panel + 8 * kStep + i);
+          add(at + k);
+        }
+      }
+    }
     for (; panel != end; at += step) {
       fetch(1);
       add(at);

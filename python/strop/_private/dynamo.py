@@ -34,7 +34,7 @@ _shape_config: Any = shape_config
 _compiler_config: Any = torch.compiler.config
 
 # With these short cuts, some versions of torch miss a changed class, default or tensor.
-_THOROUGH_GUARDS = {
+_THOROUGH_GUARDS: dict[str, Any] = {
     name: False
     for name in (
         "skip_guards_on_constant_func_defaults",

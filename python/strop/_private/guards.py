@@ -106,7 +106,7 @@ def _guard_unshadowed(source: Any) -> None:
             case DictGetItemSource(
                 base=TypeDictSource(base=GetItemSource(base=TypeMROSource(base=kind), index=depth)),
                 index=name,
-            ) if depth > 0:
+            ) if depth != 0:
                 contains: Any = GuardBuilder.DICT_CONTAINS
                 absent = functools.partial(contains, key=name, invert=True)
                 install_guard(TypeDictSource(kind).make_guard(absent))
