@@ -1,6 +1,7 @@
 #include "base/memory.h"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cstdlib>
@@ -22,5 +23,7 @@ Memory::Memory(int64_t size) : size_(size) {
 }
 
 void Memory::Free::operator()(std::byte* data) const { std::free(data); }
+
+int64_t spare_memory() { return sysconf(_SC_PHYS_PAGES) / 16 * sysconf(_SC_PAGESIZE); }
 
 }  // namespace strop

@@ -26,4 +26,8 @@ class Memory {
   int64_t size_ = 0;
 };
 
+/// The most that one cache, or one program's optional copies, may take: a sixteenth of the
+/// machine's.
+int64_t spare_memory();
+
 }  // namespace strop

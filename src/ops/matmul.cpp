@@ -42,6 +42,13 @@ void linear(Planning& p, const Node& node) {
   for (const auto& entry : products) emit_products(p, x, entry.second, SpansArgument(p, node));
 }
 
+/// pack_transposed(weight): a contiguous copy of its transpose.
+void pack_transposed(Planning& p, const Node& node) {
+  const Tensor weight = p.read(node["weight"]).expect(DType::f32, 2);
+  const Tensor transposed = weight.view(weight.permuted({1, 0}));
+  p.copy(transposed, p.result(node.result()).expect(DType::f32, transposed.sizes));
+}
+
 /// matmul(a, b): a batch of products, with three dimensions on each side.
 void matmul(Planning& p, const Node& node) {
   const Tensor a = p.read(node["a"]).expect(DType::f32, 3);
@@ -103,7 +110,10 @@ void pair_dots(Planning& p, const Node& node) {
 }  // namespace
 
 Definitions matmul() {
-  return {{"linear", {linear}}, {"matmul", {matmul}}, {"pair_dots", {pair_dots}}};
+  return {{"linear", {linear}},
+          {"pack_transposed", {.plan = pack_transposed, .is_kept = true}},
+          {"matmul", {matmul}},
+          {"pair_dots", {pair_dots}}};
 }
 
 }  // namespace strop::ops

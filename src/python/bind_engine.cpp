@@ -147,7 +147,7 @@ void bind_engine(py::module_& module) {
            [](const Executable& self, const std::vector<std::string>& names) {
              std::vector<Precision> precisions;
              std::ranges::transform(names, std::back_inserter(precisions), precision_named);
-             return std::make_shared<Executable>(self, precisions);
+             return std::make_shared<Executable>(self, Executable::Variation{precisions});
            })
       .def("fusions", &Executable::fusions)
       .def("foreign_nodes", &foreign_nodes)

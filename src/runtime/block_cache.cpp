@@ -1,7 +1,5 @@
 #include "runtime/block_cache.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <bit>
 #include <list>
@@ -31,7 +29,7 @@ struct State {
   int64_t kept_bytes = 0;
   int64_t peak = 0;   // Of `kept_bytes`, since a block last grew stale.
   int64_t clock = 0;  // Bytes asked for.
-  const int64_t limit = sysconf(_SC_PHYS_PAGES) / 16 * sysconf(_SC_PAGESIZE);
+  const int64_t limit = spare_memory();
 
   /// Moves what is no longer worth keeping to `dropped`, to be freed outside the lock.
   void evict(Blocks& dropped) {

@@ -3,12 +3,28 @@
 #include <algorithm>
 #include <set>
 
+#include "graph/print.h"
 #include "graph/verify.h"
 #include "ops/op.h"
 #include "runtime/evaluator.h"
 
 namespace strop {
 namespace {
+
+/// Only for a chain of nodes that each take one tensor and give one.
+std::string recipe_of(const Value* value) {
+  std::string recipe;
+  while (const Node* node = value->producer) {
+    if (node->inputs().size() != 1 || node->results.size() != 1) return "";
+    value = node->inputs()[0];
+    const std::string own_name = str("=%", value->id);
+    std::string step = describe_call(*node);
+    if (const size_t at = step.find(own_name); at != std::string::npos)
+      step.erase(at, own_name.size());
+    recipe += step + " of ";
+  }
+  return recipe + describe(value->type);
+}
 
 std::vector<Program::Derived> find_derived(const Graph& graph) {
   std::unordered_map<const Value*, std::set<size_t>> sources;
@@ -32,7 +48,7 @@ std::vector<Program::Derived> find_derived(const Graph& graph) {
     for (const Value* input : inputs) all.insert(sources[input].begin(), sources[input].end());
     for (const Value* result : node.results) sources[result] = all;
     if (node.results.size() == 1 && op_named(node.op).is_kept && !all.empty())
-      derived.push_back({node.result(), {all.begin(), all.end()}});
+      derived.push_back({node.result(), {all.begin(), all.end()}, recipe_of(node.result())});
   }
   return derived;
 }

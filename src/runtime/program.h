@@ -18,6 +18,8 @@ class Program {
   struct Derived {
     const Value* value;
     std::vector<size_t> sources;  ///< Positions among the inputs.
+    /// The same in every program that makes the same of its source. Empty if there is no telling.
+    std::string recipe;
   };
 
   /// An input whose length no plan depends on, or a number that is such a length.

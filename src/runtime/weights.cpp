@@ -1,5 +1,8 @@
 #include "runtime/weights.h"
 
+#include <algorithm>
+#include <unordered_set>
+
 #include "runtime/evaluator.h"
 
 namespace strop {
@@ -28,10 +31,29 @@ bool Weights::is_current(const Entry& entry, const Program::Derived& derived,
   return same;
 }
 
+bool Weights::is_current(const Program& program, std::span<const Actual> inputs) const {
+  return std::ranges::equal(
+      entries_, program.derived(),
+      [&](const Entry& entry, const auto& derived) { return is_current(entry, derived, inputs); });
+}
+
+const Weights::Entry* Weights::find(std::span<const Weights* const> snapshots,
+                                    const Program::Derived& derived,
+                                    std::span<const Actual> inputs) {
+  if (derived.recipe.empty()) return nullptr;
+  for (const Weights* snapshot : snapshots) {
+    for (const Entry& entry : snapshot->entries_) {
+      if (is_current(entry, derived, inputs) && entry.recipe == derived.recipe) return &entry;
+    }
+  }
+  return nullptr;
+}
+
 std::shared_ptr<const Weights> Weights::refresh(const Program& program,
                                                 std::span<const Actual> inputs,
                                                 std::shared_ptr<const Weights> previous,
-                                                ThreadPool& pool) {
+                                                ThreadPool& pool,
+                                                std::span<const Weights* const> others) {
   std::shared_ptr<Weights> fresh;
   for (size_t i = 0; i < program.derived().size(); ++i) {
     const Program::Derived& derived = program.derived()[i];
@@ -41,6 +63,11 @@ std::shared_ptr<const Weights> Weights::refresh(const Program& program,
       fresh->entries_.resize(program.derived().size());
     }
     Entry& entry = fresh->entries_[i];
+    if (const Entry* known = find(others, derived, inputs)) {
+      entry = *known;
+      continue;
+    }
+    entry.recipe = derived.recipe;
     entry.origin.clear();
     Evaluator evaluator(&pool);
     for (const size_t source : derived.sources) {
@@ -56,9 +83,13 @@ std::shared_ptr<const Weights> Weights::refresh(const Program& program,
   return fresh ? fresh : std::move(previous);
 }
 
-int64_t Weights::bytes() const {
+int64_t Weights::bytes(std::span<const Weights* const> snapshots) {
+  std::unordered_set<const Memory*> seen;
   int64_t total = 0;
-  for (const Entry& entry : entries_) total += entry.memory->size();
+  for (const Weights* snapshot : snapshots) {
+    for (const Entry& entry : snapshot->entries_)
+      total += seen.insert(entry.memory.get()).second ? entry.memory->size() : 0;
+  }
   return total;
 }
 

@@ -13,23 +13,31 @@ namespace strop {
 class Weights {
  public:
   /// `previous`, which may be null, if it is still current; otherwise a new snapshot that shares
-  /// whatever has not changed.
+  /// whatever has not changed, with it and with the `others`, which may be other programs'.
   static std::shared_ptr<const Weights> refresh(const Program& program,
                                                 std::span<const Actual> inputs,
                                                 std::shared_ptr<const Weights> previous,
-                                                ThreadPool& pool);
+                                                ThreadPool& pool,
+                                                std::span<const Weights* const> others = {});
+
+  bool is_current(const Program& program, std::span<const Actual> inputs) const;
 
   std::byte* data(size_t index) const { return entries_[index].memory->data(); }
-  int64_t bytes() const;
+  /// What is shared counts once.
+  static int64_t bytes(std::span<const Weights* const> snapshots);
 
  private:
   struct Entry {
     std::shared_ptr<const Memory> memory;
+    std::string recipe;
     std::vector<int64_t> origin;  // Each source's stamp, address and strides.
   };
 
   static bool is_current(const Entry& entry, const Program::Derived& derived,
                          std::span<const Actual> inputs);
+
+  static const Entry* find(std::span<const Weights* const> snapshots,
+                           const Program::Derived& derived, std::span<const Actual> inputs);
 
   std::vector<Entry> entries_;
 };

@@ -15,13 +15,13 @@ Graph Executable::compiled(Graph graph, bool with_passes) {
   return graph;
 }
 
-Graph Executable::varied(const Executable& original, std::span<const Precision> precisions,
-                         bool zeroes_padding) {
-  const bool starts_over = zeroes_padding && original.lowered_;
+Graph Executable::varied(const Executable& original, const Variation& variation) {
+  const bool starts_over = variation.zeroes_padding && original.lowered_;
   Graph graph = starts_over ? original.lowered_->clone() : original.program().graph().clone();
   if (starts_over) fusions_ = optimise(graph, Purpose::inference, true);
   fusions_.merge(Fusions(original.fusions_));
-  narrowed_ = narrow_weights(graph, precisions);
+  narrowed_ = narrow_weights(graph, variation.precisions);
+  if (variation.transposes) transpose_weights(graph, fusions_);
   return graph;
 }
 
@@ -31,10 +31,10 @@ Executable::Executable(Graph graph, bool with_passes)
 Executable::Executable(Graph graph, Fusions fusions)
     : fusions_(std::move(fusions)), program_(std::move(graph), make_aten_op), plans_(program_) {}
 
-Executable::Executable(const Executable& original, std::span<const Precision> precisions,
-                       bool zeroes_padding)
-    : program_(varied(original, precisions, zeroes_padding), make_aten_op), plans_(program_) {
-  for (const size_t input : narrowed_) ++fusions_[str(name_of(precisions[input]), "_weight")];
+Executable::Executable(const Executable& original, const Variation& variation)
+    : program_(varied(original, variation), make_aten_op), plans_(program_) {
+  for (const size_t input : narrowed_)
+    ++fusions_[str(name_of(variation.precisions[input]), "_weight")];
 }
 
 }  // namespace strop

@@ -94,7 +94,10 @@ void Invocation::prepare(Ledger& ledger) {
   }
   if (first == nullptr) return;
   std::shared_ptr<const Weights>& kept = ledger.weights(executable_, first->storage());
-  weights_ = kept = Weights::refresh(executable_->program(), actuals_, kept, torch_pool());
+  const Program& program = executable_->program();
+  if (!kept || !kept->is_current(program, actuals_))
+    kept = Weights::refresh(program, actuals_, kept, torch_pool(), ledger.snapshots());
+  weights_ = kept;
 }
 
 void Invocation::run() {

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "torch/internals.h"
+
 namespace strop {
 namespace {
 
@@ -61,31 +63,44 @@ bool Ledger::has_narrowed(const at::Tensor& parameter) const {
 std::shared_ptr<const Executable> Ledger::variant(
     const std::shared_ptr<const Executable>& executable,
     std::span<const at::Tensor* const> inputs) {
-  if (choices_.empty() && !zeroes_padding_) return executable;
-  thread_local std::vector<Precision> precisions;
-  precisions.clear();
+  // A copy of a weight that cannot be watched would have to be made again in every call.
+  const auto can_keep_copy = [&](size_t input) {
+    return inputs[input]->is_contiguous() && watch(*inputs[input]) != 0;
+  };
+  const bool transposes = !executable->transposable().empty() &&
+                          std::ranges::all_of(executable->transposable(), can_keep_copy);
+  if (choices_.empty() && !zeroes_padding_ && !transposes) return executable;
+  thread_local Executable::Variation variation;
+  variation.zeroes_padding = zeroes_padding_;
+  variation.transposes = transposes;
+  variation.precisions.clear();
   for (const at::Tensor* input : inputs) {
     const auto found = choices_.find(input != nullptr ? input->unsafeGetTensorImpl() : nullptr);
-    precisions.push_back(found != choices_.end() ? found->second.precision : Precision::full);
+    variation.precisions.push_back(found != choices_.end() ? found->second.precision
+                                                           : Precision::full);
   }
   auto known = std::ranges::find_if(variants_, [&](const Variant& each) {
-    return same(each.original, executable) && each.precisions == precisions;
+    return same(each.original, executable) && each.variation == variation;
   });
   if (known == variants_.end()) {
     std::erase_if(variants_, [](const Variant& each) { return each.original.expired(); });
-    known = variants_.insert(variants_.end(), {executable, precisions,
-                                               std::make_shared<const Executable>(
-                                                   *executable, precisions, zeroes_padding_)});
+    known = variants_.insert(
+        variants_.end(),
+        {executable, variation, std::make_shared<const Executable>(*executable, variation)});
   }
   for (const size_t input : known->executable->narrowed())
     choices_.at(inputs[input]->unsafeGetTensorImpl()).is_used = true;
   return known->executable;
 }
 
-int64_t Ledger::weight_bytes() const {
-  int64_t total = 0;
-  for (const Kept& kept : kept_) total += kept.weights ? kept.weights->bytes() : 0;
-  return total;
+int64_t Ledger::weight_bytes() const { return Weights::bytes(snapshots()); }
+
+std::vector<const Weights*> Ledger::snapshots() const {
+  std::vector<const Weights*> all;
+  for (const Kept& kept : kept_) {
+    if (kept.weights) all.push_back(kept.weights.get());
+  }
+  return all;
 }
 
 }  // namespace strop

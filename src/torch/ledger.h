@@ -31,6 +31,7 @@ class Ledger {
   /// one. A module's layers may share a program, so the program alone does not identify it.
   std::shared_ptr<const Weights>& weights(const std::shared_ptr<const Executable>& executable,
                                           const c10::Storage& first);
+  std::vector<const Weights*> snapshots() const;
   int64_t weight_bytes() const;
 
   /// From now on, these parameters are to be read in fewer bits, and no others.
@@ -57,7 +58,7 @@ class Ledger {
 
   struct Variant {
     std::weak_ptr<const Executable> original;
-    std::vector<Precision> precisions;
+    Executable::Variation variation;
     std::shared_ptr<const Executable> executable;
   };
 

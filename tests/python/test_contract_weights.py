@@ -143,10 +143,42 @@ def test_a_weight_computed_from_parameters_follows_each():
     check_call(model, torch.randn(1, 4, 9))
 
 
-def test_only_convolutions_keep_a_copy_of_their_weights():
+def test_convolutions_keep_a_copy_of_their_weights_and_linear_layers_do_not():
     assert strop.explain(warmed()).weight_bytes > 0
     model = strop.compile(nn.Linear(64, 64))
     check_call(model, torch.randn(32, 64))
+    assert strop.explain(model).weight_bytes == 0
+
+
+class InputMajor(nn.Module):
+    """Its weights have an input to a row, as GPT-2's do."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.up, self.down = (
+            nn.Parameter(torch.randn(sizes) / 32) for sizes in ((width, 1024), (1024, width))
+        )
+
+    def forward(self, x):
+        return (x @ self.up).tanh() @ self.down
+
+
+def test_programs_share_one_transposed_copy_that_follows_the_weights():
+    model = strop.compile(InputMajor(1024))
+    for rows in (8, 9, 1):
+        check_call(model, torch.randn(rows, 1024))
+    report = strop.explain(model)
+    assert (report.fusions["transposed_weight"], report.weight_bytes) == (4, 8 << 20)
+    for change in (lambda: model.up.data.mul_(2), lambda: model.down.detach().numpy().fill(0.5)):
+        change()
+        for rows in (8, 9):
+            check_call(model, torch.randn(rows, 1024))
+
+
+@pytest.mark.parametrize(("width", "rows", "is_shared"), [(512, 8, 0), (1024, 1, 0), (1024, 8, 1)])
+def test_no_transposed_copy_is_made_where_it_would_not_pay(width, rows, is_shared):
+    model = strop.compile(InputMajor(width).share_memory() if is_shared else InputMajor(width))
+    check_call(model, torch.randn(rows, width))
     assert strop.explain(model).weight_bytes == 0
 
 
