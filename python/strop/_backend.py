@@ -1,5 +1,6 @@
 """Turns one graph that Dynamo captured into a call of the engine."""
 
+import functools
 import re
 import threading
 import weakref
@@ -90,7 +91,7 @@ class DynamoBackend:
             for source, x in zip(sources, inputs, strict=True)
         ]
         sizes = _private.size_places(graph)
-        calls = []
+        calls: list[Callable[[Sequence[Any]], list[Any]]] = []
 
         def compiler(aten: fx.GraphModule) -> Callable[[Sequence[Any]], list[Any]]:
             translation = Translation(aten, facts)
@@ -102,7 +103,7 @@ class DynamoBackend:
             if extra:
                 calls.append(lambda args: run(ledger, [*args, *extra]))
             else:
-                calls.append(lambda args: run(ledger, args))
+                calls.append(functools.partial(run, ledger))
             return calls[0]
 
         with _whole_ops.whole_resizes(), _dropout.while_tracing() if trains else nullcontext():

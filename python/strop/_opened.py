@@ -3,7 +3,7 @@
 import json
 import os
 import warnings
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -87,6 +87,29 @@ class _Bound:
                         "opened file cannot call another; assign to its parameters instead"
                     )
             self.slots.append((_private.table_with(owner, name), name))
+        is_flat = self.inputs["positional"] == self.inputs["keys"] and all(
+            "leaf" in node for node in self.inputs["items"]
+        )
+        self._plain_types = [Tensor] * len(self.inputs["keys"]) if is_flat else None
+
+    def leaves_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[Tensor]:
+        if not kwargs and list(map(type, args)) == self._plain_types:
+            return args
+        inputs = self.inputs
+        given = dict(zip(inputs["positional"], args, strict=False), **kwargs)
+        if len(given) != len(args) + len(kwargs):
+            raise TypeError(f"too many arguments, or one twice; the model takes {inputs['keys']}")
+        leaves: list[Tensor] = []
+        for name, node in zip(inputs["keys"], inputs["items"], strict=True):
+            if name in given:
+                _structure.flatten(node, given.pop(name), name, leaves)
+            elif next(_structure.names(node), None) is not None:
+                raise TypeError(f"'{name}' is missing; the model takes {inputs['keys']}")
+        if any(x is not None for x in given.values()):
+            raise TypeError(
+                f"the model was exported without {list(given)}; it takes {inputs['keys']}"
+            )
+        return leaves
 
 
 class Opened(Part):
@@ -131,20 +154,7 @@ class Opened(Part):
         _follow_changes(self)
         packages, ledger, parts, _, _ = self._strop
         bound = packages[PROGRAM_KEY if len(packages) == 1 else _key_for(self, parts)]
-        inputs = bound.inputs
-        given = dict(zip(inputs["positional"], args, strict=False), **kwargs)
-        if len(given) != len(args) + len(kwargs):
-            raise TypeError(f"too many arguments, or one twice; the model takes {inputs['keys']}")
-        leaves: list[Tensor] = []
-        for name, node in zip(inputs["keys"], inputs["items"], strict=True):
-            if name in given:
-                _structure.flatten(node, given.pop(name), name, leaves)
-            elif next(_structure.names(node), None) is not None:
-                raise TypeError(f"'{name}' is missing; the model takes {inputs['keys']}")
-        if any(x is not None for x in given.values()):
-            raise TypeError(
-                f"the model was exported without {list(given)}; it takes {inputs['keys']}"
-            )
+        leaves = bound.leaves_of(args, kwargs)
         try:
             weights = [table[name] for table, name in bound.slots]
             results = bound.package.run(ledger, leaves, weights)

@@ -72,10 +72,11 @@ void pool_block(std::span<const Bags> tables, int64_t first_bag, int64_t end_bag
   constexpr uint64_t kAhead = 16;
   Piece queue[kAhead];
   uint64_t queued = 0;
+  Modulus modulus(1);
   for (const Bags& shared : tables) {
     const Bags bags = shared;  // A copy, which stores cannot be thought to change.
     if (bags.width == 0) continue;
-    const Modulus modulus(std::max<int64_t>(bags.modulus, 1), end_bag - first_bag > 4);
+    if (bags.modulus > 0 && bags.modulus != modulus.divisor()) modulus = Modulus(bags.modulus);
     const int64_t words = bags.is_bytes ? bags.table_stride : bags.width;
     const bool is_one_line = words <= 16 && bags.table_stride % 16 == 0 &&
                              reinterpret_cast<uintptr_t>(bags.table) % 64 == 0;

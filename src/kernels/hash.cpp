@@ -51,7 +51,7 @@ void hash_tuples(std::span<const int64_t* const> parts, int64_t count, int64_t s
   Mixer mixer;
   // The compiler would spell each product by a known factor as several shifts and sums.
   if (kWideLanes) asm("" : "+m"(mixer));
-  const Modulus modulus(max_value, !kWideLanes && count > 4);
+  const Modulus modulus(max_value);
   const bool is_small = max_value < Estimate::kLeastForAny;
   const Estimate coarse(is_small ? max_value * Estimate::kLeastForAny : max_value);
   const Estimate fine(max_value);

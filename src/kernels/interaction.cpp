@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "base/layout.h"
+#include "kernels/modulus.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/interaction.cpp"
@@ -13,7 +14,7 @@ HWY_BEFORE_NAMESPACE();
 namespace strop::kernels::HWY_NAMESPACE {
 namespace {
 
-int64_t checked(int64_t given, int64_t limit, bool wrap) {
+HWY_INLINE int64_t checked(int64_t given, int64_t limit, bool wrap) {
   const int64_t position = wrap && given < 0 ? given + limit : given;
   require(position >= 0 && position < limit, "index ", given,
           " is out of range for a dimension of size ", limit);
@@ -26,12 +27,12 @@ void interact_items(const Interaction& p, int64_t begin, int64_t end, float* scr
   float* packed = square + stride * stride;
   auto* places = reinterpret_cast<int32_t*>(packed + stride * p.depth);
   // The product is symmetric, so every pair is read from its lower triangle.
+  const Modulus side(std::max<int64_t>(p.rows, 1));
   for (int64_t k = 0; k < p.pairs; ++k) {
-    const bool flat = p.second == nullptr;
-    const auto at =
-        static_cast<uint32_t>(checked(p.first[k], flat ? p.rows * p.rows : p.rows, p.wrap));
-    const int64_t row = flat ? at / static_cast<uint32_t>(p.rows) : at;
-    const int64_t col = flat ? at - row * p.rows : checked(p.second[k], p.rows, p.wrap);
+    const auto [row, col] =
+        p.second == nullptr
+            ? side.divide(checked(p.first[k], p.rows * p.rows, p.wrap))
+            : std::pair(checked(p.first[k], p.rows, p.wrap), checked(p.second[k], p.rows, p.wrap));
     places[k] = static_cast<int32_t>(std::max(row, col) * stride + std::min(row, col));
   }
 

@@ -46,7 +46,9 @@ std::vector<size_t> transposable_inputs(const Graph& graph) {
       const auto place = std::ranges::find(weights, weight);
       return place != weights.end() && would_gain(*user, place - weights.begin());
     };
-    if (weight == nullptr || !graph.inputs()[i].is_parameter || !std::ranges::any_of(weight->uses, gains)) continue;
+    if (weight == nullptr || !graph.inputs()[i].is_parameter ||
+        !std::ranges::any_of(weight->uses, gains))
+      continue;
     inputs.push_back(i);
     bytes += bytes_of(weight);
   }

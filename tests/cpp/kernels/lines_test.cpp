@@ -141,8 +141,10 @@ TEST(Modulus, IsTheFloorRemainderForEveryInteger) {
     for (const I value :
          Dims{0, 1, -1, divisor, -divisor, divisor - 1, 123456789012345, INT64_MAX, INT64_MIN}) {
       const I rest = value % divisor;
-      for (const bool many : {false, true})
-        EXPECT_EQ(Modulus(divisor, many).of(value), rest < 0 ? rest + divisor : rest);
+      EXPECT_EQ(Modulus(divisor).of(value), rest < 0 ? rest + divisor : rest);
+      if (value >= 0) {
+        EXPECT_EQ(Modulus(divisor).divide(value).first, value / divisor);
+      }
     }
   }
 }
