@@ -20,7 +20,7 @@ from bench.contestants import CONTESTANTS
 from bench.job import Setup
 from bench.race import race
 from bench.report import Machine, Table, to_json
-from bench.workloads import INFERENCE, TRAINING
+from bench.workloads import FURTHER, INFERENCE, TRAINING
 
 
 def positive(text: str) -> int:
@@ -42,7 +42,7 @@ def parse_arguments() -> argparse.Namespace:
         "python -m bench", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("workloads", nargs="*", help=f"default: {' '.join(INFERENCE)}")
+    add("workloads", nargs="*", help=f"default: {' '.join(INFERENCE)}; also {' '.join(FURTHER)}")
     add("--train", action="store_true", help=f"time forward and backward: {' '.join(TRAINING)}")
     add("--only", type=names, default=[*CONTESTANTS], help=f"default: {','.join(CONTESTANTS)}")
     add("--rounds", type=positive, default=10, help="turns for each contestant (default: 10)")
@@ -51,8 +51,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--callers", type=counts, metavar="N,M", help="measure throughput with N calling threads")
     add("--json", type=Path, metavar="FILE", help="also write the results, round by round, here")
     args = parser.parse_args()
-    args.known = TRAINING if args.train else INFERENCE
-    args.workloads = args.workloads or [*args.known]
+    args.known = TRAINING if args.train else INFERENCE | FURTHER
+    args.workloads = args.workloads or [*(TRAINING if args.train else INFERENCE)]
     if args.train and args.callers:
         parser.error("--callers is for inference")
     for chosen, known in ((args.workloads, args.known), (args.only, CONTESTANTS)):

@@ -73,6 +73,18 @@ class Prompter(nn.Module):
         return self.lm(input_ids=ids, logits_to_keep=1).logits
 
 
+class Backbone(nn.Module):
+    """The last hidden state of a Hugging Face architecture."""
+
+    def __init__(self, kind: str, **sizes: object) -> None:
+        super().__init__()
+        config = transformers.AutoConfig.for_model(kind, **sizes)
+        self.net = transformers.AutoModel.from_config(config)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.net(x).last_hidden_state
+
+
 def encoder_85m() -> nn.Module:
     """The sharding workload: per rank one thread, a 2x64x768 batch and fused AdamW."""
     return nn.Sequential(
@@ -115,6 +127,22 @@ INFERENCE: dict[str, Workload] = {
     "rm3-x10": Workload(
         rm3.InTorch, partial(rm3.batch, 81920), ("eager", "strop"), rm3.WithTransforms
     ),
+}
+
+_VIT = {"hidden_size": 384, "num_attention_heads": 6, "intermediate_size": 1536}
+_LLAMA = _VIT | {"num_hidden_layers": 8, "num_key_value_heads": 2, "vocab_size": 50000}
+
+# Other sizes and models, on which nothing was tuned. They run only when they are named.
+FURTHER: dict[str, Workload] = {
+    "ranker-b16": Workload(partial(Ranker, 30_000, 32), partial(clicks, 16)),
+    "minilm-5x40-ragged": Workload(Embedder, partial(text, 5, 40, ragged=True)),
+    "gpt2-3x7": Workload(Prompter, partial(prompt, 3, 7)),
+    "llama-1x48": Workload(
+        partial(Backbone, "llama", use_cache=False, **_LLAMA), partial(prompt, 1, 48)
+    ),
+    "vit-small-b1": Workload(partial(Backbone, "vit", **_VIT), partial(images, 1)),
+    "resnet50-b1": Workload(partial(Backbone, "resnet"), partial(images, 1)),
+    "mobilenet-b1": Workload(partial(Backbone, "mobilenet_v2"), partial(images, 1)),
 }
 
 _training = partial(Workload, contestants=("eager", "inductor", "strop"), trains=True)

@@ -36,8 +36,8 @@ def module_sources(node: fx.Node) -> list[tuple[str, type]]:
 
 def path_of(node: fx.Node) -> str:
     """Relative to the module whose code was captured."""
-    sources = module_sources(node)
-    source = sources[-1][0] if sources else ""
+    # A module that is a global, such as a shared function, has no path of its own.
+    source = next((x for x, _ in module_sources(node)[::-1] if "G[" not in x), "")
     return dotted(source) if "[" in source else source  # torch.export's are dotted already.
 
 

@@ -21,31 +21,29 @@ class Assembler {
     places_.assign(inputs.size(), -1);
   }
 
-  void add(const Map::Call& call) {
-    const Function* function = find_function(call.function);
-    require(function != nullptr, "there is no elementwise function ", call.function);
-    require(std::ssize(call.arguments) == function->arity, call.function, " takes ",
-            function->arity, " arguments, not ", call.arguments.size());
-    for (const int argument : call.arguments) {
-      require(argument >= 0 && argument < std::ssize(types_), call.function, " reads value ",
-              argument, " of ", types_.size());
+  /// Adds the first call, and those after it that can share its sweep. Returns how many.
+  size_t add_run(std::span<const Map::Call> calls) {
+    Map::Call call = calls[0];
+    const Function* function = &function_of(call);
+    size_t count = 1;
+    for (; count < calls.size(); ++count) {
+      const Map::Call& next = calls[count];
+      const Function* run = find_run(*function, function_of(next));
+      const int result = static_cast<int>(types_.size());
+      int64_t uses = 0;
+      for (const Map::Call& each : calls) uses += std::ranges::count(each.arguments, result);
+      if (run == nullptr || next.arguments[0] != result || uses != 1 ||
+          !is_in_floats(call, call.arguments) ||
+          !is_in_floats(next, std::span(next.arguments).subspan(1))) {
+        break;
+      }
+      function = run;
+      call.arguments.insert(call.arguments.end(), next.arguments.begin() + 1, next.arguments.end());
+      types_.push_back(DType::f32);  // It never leaves the processor's registers.
+      places_.push_back(-1);
     }
-    const DType type = types_[call.arguments.back()];
-    require(function->accepts(type) && is_computable(call.type), call.function, " cannot turn ",
-            type, " into ", call.type);
-
-    const DType lane = lane_of(type);
-    Map::Instruction apply{Kind::apply, lane, lane, static_cast<uint8_t>(function->index), 0, {}};
-    for (size_t i = 0; i < apply.sources.size(); ++i) {
-      apply.sources[i] =
-          i < call.arguments.size() ? convert(fetch(call.arguments[i]), lane) : apply.sources[0];
-    }
-    uint8_t result = function->name == "cast" ? apply.sources[0] : emit(apply);
-    // A trip through a narrow integer type wraps the value as that type does.
-    if (is_integer(call.type)) result = convert(result, call.type);
-    places_.push_back(convert(result, lane_of(call.type)));
-    types_.push_back(call.type);
-    cycles += function->cycles;
+    add(function, call);
+    return count;
   }
 
   Map::Code finish(std::span<const DType> inputs) {
@@ -70,6 +68,43 @@ class Assembler {
   int cycles = 0;
 
  private:
+  void add(const Function* function, const Map::Call& call) {
+    for (const int argument : call.arguments) {
+      require(argument >= 0 && argument < std::ssize(types_), call.function, " reads value ",
+              argument, " of ", types_.size());
+    }
+    const DType type = types_[call.arguments.back()];
+    require(function->accepts(type) && is_computable(call.type), call.function, " cannot turn ",
+            type, " into ", call.type);
+
+    const DType lane = lane_of(type);
+    Map::Instruction apply{Kind::apply, lane, lane, static_cast<uint8_t>(function->index), 0, {}};
+    for (size_t i = 0; i < apply.sources.size(); ++i) {
+      apply.sources[i] =
+          i < call.arguments.size() ? convert(fetch(call.arguments[i]), lane) : apply.sources[0];
+    }
+    uint8_t result = function->name == "cast" ? apply.sources[0] : emit(apply);
+    // A trip through a narrow integer type wraps the value as that type does.
+    if (is_integer(call.type)) result = convert(result, call.type);
+    places_.push_back(convert(result, lane_of(call.type)));
+    types_.push_back(call.type);
+    cycles += function->cycles;
+  }
+
+  static const Function& function_of(const Map::Call& call) {
+    const Function* function = find_function(call.function);
+    require(function != nullptr, "there is no elementwise function ", call.function);
+    require(std::ssize(call.arguments) == function->arity, call.function, " takes ",
+            function->arity, " arguments, not ", call.arguments.size());
+    return *function;
+  }
+
+  bool is_in_floats(const Map::Call& call, std::span<const int> arguments) const {
+    return call.type == DType::f32 && std::ranges::all_of(arguments, [&](int value) {
+             return value >= 0 && value < std::ssize(types_) && types_[value] == DType::f32;
+           });
+  }
+
   uint8_t emit(const Map::Instruction& instruction) {
     require(code_.size() < 255, "an elementwise chain is too long");
     code_.push_back(instruction);
@@ -129,7 +164,7 @@ Map::Map(std::span<const DType> inputs, std::span<const Call> calls) {
   require(inputs.size() <= kMaxInputs && !calls.empty() && calls.size() <= kMaxCalls,
           "an elementwise chain has up to ", kMaxInputs, " inputs and 1 to ", kMaxCalls, " calls");
   Assembler assembler(inputs);
-  for (const Call& call : calls) assembler.add(call);
+  while (!calls.empty()) calls = calls.subspan(assembler.add_run(calls));
   code_ = assembler.finish(inputs);
   cycles_ = assembler.cycles / 12.0;
 }

@@ -85,8 +85,8 @@ struct Entry {
 };
 
 template <class F>
-constexpr Entry entry_of(int index) {
-  Entry entry{{F::name, index, 0, F::cycles, OnReals<F>, OnIntegers<F>}, nullptr, nullptr};
+constexpr Entry entry_of() {
+  Entry entry{{F::name, 0, 0, F::cycles, OnReals<F>, OnIntegers<F>}, nullptr, nullptr};
   if constexpr (OnReals<F>) {
     entry.facts.arity = arity_of(&F::real);
     entry.reals = &sweep_reals<F>;
@@ -100,11 +100,46 @@ constexpr Entry entry_of(int index) {
 
 template <class... F>
 constexpr auto entries_of(const std::tuple<F...>* /*list*/) {
-  int index = 0;
-  return std::array{entry_of<F>(index++)...};
+  return std::array{entry_of<F>()...};
 }
 
-constexpr auto kEntries = entries_of(static_cast<functions::Functions*>(nullptr));
+/// `G` of the result of `F` and perhaps more, in one sweep. Each step still rounds.
+template <class F, class G, int kFirst = arity_of(&F::real), int kSecond = arity_of(&G::real)>
+struct Then;
+
+template <class F, class G>
+struct Then<F, G, 2, 1> {
+  static V real(V a, V b) { return G::real(F::real(a, b)); }
+};
+template <class F, class G>
+struct Then<F, G, 3, 1> {
+  static V real(V a, V b, V c) { return G::real(F::real(a, b, c)); }
+};
+template <class F, class G>
+struct Then<F, G, 2, 2> {
+  static V real(V a, V b, V c) { return G::real(F::real(a, b), c); }
+};
+
+/// The runs that biases, batch norms, residuals and clamps make. Their steps are
+/// so cheap that a sweep for each would cost more than their arithmetic.
+constexpr std::array kRuns = [] {
+  using namespace functions;
+  using Affine = Then<Mul, Add>;
+  const auto run = []<class F>(std::string_view name, F) {
+    return Entry{{name, 0, arity_of(&F::real), 2, true, false}, &sweep_reals<F>, nullptr};
+  };
+  return std::array{run("mul add relu", Then<Affine, Relu>()), run("mul add", Affine()),
+                    run("add relu", Then<Add, Relu>()), run("add add", Then<Add, Add>()),
+                    run("maximum minimum", Then<Maximum, Minimum>())};
+}();
+
+constexpr auto kEntries = [] {
+  constexpr auto kSingles = entries_of(static_cast<functions::Functions*>(nullptr));
+  std::array<Entry, kSingles.size() + kRuns.size()> all{};
+  std::ranges::copy(kRuns, std::ranges::copy(kSingles, all.begin()).out);
+  for (size_t i = 0; i < all.size(); ++i) all[i].facts.index = static_cast<int>(i);
+  return all;
+}();
 
 template <class To, class From>
 HWY_INLINE To convert_one(From value) {
@@ -251,13 +286,23 @@ void run_map(const Map::Code& code, int64_t rows, int64_t cols, const Block* inp
   HWY_DYNAMIC_DISPATCH(run_blocks)(code, rows, cols, inputs, output);
 }
 
-std::span<const Function> all_functions() {
-  static constexpr auto kFacts = [] {
-    std::array<Function, HWY_NAMESPACE::kEntries.size()> facts{};
-    for (size_t i = 0; i < facts.size(); ++i) facts[i] = HWY_NAMESPACE::kEntries[i].facts;
-    return facts;
-  }();
-  return kFacts;
+namespace {
+
+constexpr auto kFacts = [] {
+  std::array<Function, HWY_NAMESPACE::kEntries.size()> facts{};
+  for (size_t i = 0; i < facts.size(); ++i) facts[i] = HWY_NAMESPACE::kEntries[i].facts;
+  return facts;
+}();
+constexpr size_t kFirstRun = kFacts.size() - HWY_NAMESPACE::kRuns.size();
+
+}  // namespace
+
+std::span<const Function> all_functions() { return std::span(kFacts).first(kFirstRun); }
+
+const Function* find_run(const Function& first, const Function& second) {
+  const auto runs = std::span(kFacts).subspan(kFirstRun);
+  const auto found = std::ranges::find(runs, str(first.name, " ", second.name), &Function::name);
+  return found == runs.end() ? nullptr : &*found;
 }
 
 }  // namespace strop::kernels

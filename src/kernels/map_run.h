@@ -11,4 +11,7 @@ inline constexpr int kMaxRegisters = 56;
 /// The vector half of `Map`; map.cpp translates calls into the code that this runs.
 void run_map(const Map::Code& code, int64_t rows, int64_t cols, const Block* inputs, Block output);
 
+/// The function that does `first`, and then `second` with that as its first argument; or null.
+const Function* find_run(const Function& first, const Function& second);
+
 }  // namespace strop::kernels

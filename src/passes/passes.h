@@ -30,6 +30,7 @@ void merge_common_subexpressions(Graph& graph, Fusions& fusions);
 void recognise_norms(Graph& graph, Fusions& fusions);
 void recognise_attention(Graph& graph, Fusions& fusions);
 void share_key_heads(Graph& graph, Fusions& fusions);
+void absorb_padding(Graph& graph, Fusions& fusions);
 void pool_embeddings(Graph& graph, Fusions& fusions);
 void fuse_interaction(Graph& graph, Fusions& fusions);
 void drop_unread_rows(Graph& graph, Fusions& fusions);

@@ -1,4 +1,4 @@
-// Views of views become one view, and arithmetic that changes nothing goes away.
+// Views of views become one view, and arithmetic and padding that change nothing go away.
 #include "passes/builder.h"
 #include "passes/match.h"
 #include "passes/passes.h"
@@ -31,6 +31,8 @@ Value* simpler(Builder& b, const Node& node) {
     for (int64_t& dim : dims) dim = (*inner)["dims"][dim].integer();
     return b.permute(operand(inner, "x"), dims);
   }
+  if (node.op == "pad" && operand(&node, "x")->sizes() == node.result()->sizes())
+    return operand(&node, "x");
   return without_identity(node);
 }
 

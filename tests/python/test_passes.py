@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import strop
-from oracle import Function, check, check_call
+from oracle import Function, assert_same, check, check_call
 
 X, Y = torch.randn(2, 5, 8), torch.randn(2, 5, 8)
 W, U, B = torch.randn(8, 8), torch.randn(8, 8), torch.randn(8)
@@ -38,6 +38,8 @@ def pooled(ids):
 
 
 # The fusion, a function in which it fires, and one in which it must not.
+TAPS = torch.randn(3, len(X), 2, 2)
+
 CASES = [
     ("constant_folding", lambda x: x + torch.arange(8).exp(), lambda x: x + B.exp()),
     ("common_subexpression", lambda x: x.sin() * x.sin(), lambda x: (x + 1) * (x + 2)),
@@ -80,6 +82,11 @@ CASES = [
         "multi_table_pooling",
         lambda x: torch.stack([x[:, 0], pooled(IDS), F.embedding_bag(IDS, U, mode="max")], 1),
         lambda x: torch.cat([x[:, 0], shared(pooled, torch.sin)(IDS)[0]], 1),
+    ),
+    (
+        "absorbed_padding",
+        lambda x: F.conv2d(F.pad(x[None], (0, 1, 2, 3)), TAPS, stride=2, padding=(1, 0)),
+        lambda x: F.conv2d(F.pad(x[None], (0, 1, 2, 3), value=1), TAPS),
     ),
     ("list_unpack", lambda x: (*x.sin().chunk(2, 2), sum(x.unbind(1))), lambda x: x[:, :2].sin()),
 ]
@@ -156,3 +163,21 @@ def test_ids_that_only_bags_read_have_any_length(also_summed):
     for length in (3, 5):
         check_call(model, torch.randint(len(U), (length,)), torch.tensor([0, 2]))
     assert ("ragged_length" in strop.explain(model).fusions) != also_summed
+
+
+@pytest.mark.parametrize(("groups", "size"), [(1, 3), (16, 3), (2, 5), (1, 1)])
+@pytest.mark.parametrize("amounts", [(0, 0, 0, 0), (0, 1, 0, 1), (4, 0, 1, 7), (-1, 2, 0, -2)])
+def test_every_kind_of_convolution_takes_uneven_padding(groups, size, amounts):
+    conv = torch.nn.Conv2d(16, 16, size, groups=groups)
+    check(torch.nn.Sequential(torch.nn.ZeroPad2d(amounts), conv), torch.randn(2, 16, 12, 13))
+
+
+def test_steps_that_share_a_sweep_round_as_eagers_do():
+    def function(x, y):
+        kept = x * y
+        steps = ((kept + y).relu(), (x * y + 1).relu(), x + y + 2, (x - 1).clamp(-0.5, 0.5))
+        return *steps, kept * kept + kept, (x.int() + 1 + y).relu()
+
+    x, y = torch.randn(2, 5, 19) * 3
+    y[0, :3] = torch.tensor([torch.nan, torch.inf, -0.0])
+    assert_same(strop.compile(Function(function))(x, y), function(x, y), 0)
