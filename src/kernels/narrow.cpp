@@ -121,7 +121,7 @@ HWY_NOINLINE void multiply_strip(const Converted& a, int64_t row, const Strip& s
     __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
     __builtin_prefetch(reinterpret_cast<const void*>(ahead + step / 2), 0, 2);
     // NOLINTEND(*-int-to-ptr)
-    typename Dot::Ready columns[kVectors];
+    typename Dot::Ready columns[kVectors] = {};
 #pragma GCC unroll 4
     for (int64_t v = 0; v < kVectors; ++v)
       columns[v] = Dot::weights(load_words(weights + v * kLanes));

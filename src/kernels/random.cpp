@@ -62,7 +62,7 @@ struct Threefry {
 
 /// The factors of kStep elements from the start of a block.
 HWY_INLINE void fill_step(const Dropout& dropout, int64_t first, float* out) {
-  Threefry state;
+  Threefry state = {};
   for (int64_t i = 0; i < kTogether; ++i) {
     const auto counter = static_cast<uint64_t>(first / 2 + i * kLanes);
     state.a[i] = hn::Iota(Words(), static_cast<uint32_t>(counter));

@@ -22,7 +22,8 @@ using Floats = hn::ScalableTag<float>;
 using Ints = hn::RebindToSigned<Floats>;
 using V = hn::Vec<Floats>;
 
-// Only targets whose vectors have a fixed size are built, so arrays of them are allowed.
+// Only targets whose vectors have a fixed size are built, so arrays of them are allowed. Give a
+// struct of them `= {}`: on Arm, GCC compiles an implicit constructor for the wrong target.
 inline constexpr int64_t kLanes = hn::MaxLanes(Floats());
 /// 32 vector registers, and not 16.
 inline constexpr bool kManyRegisters = kLanes == 16 || (HWY_ARCH_ARM_A64 && kLanes > 1);

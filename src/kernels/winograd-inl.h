@@ -80,23 +80,24 @@ struct Batch {
   int64_t product_stride;
 };
 
-HWY_INLINE int64_t squares_across(const Winograd& conv) {
+// Code of no target calls these too, so they are not forced inline.
+inline int64_t squares_across(const Winograd& conv) {
   return ceil_div(conv.window.x.out, conv.patch);
 }
-HWY_INLINE int64_t squares_down(const Winograd& conv) {
+inline int64_t squares_down(const Winograd& conv) {
   return ceil_div(conv.window.y.out, conv.patch);
 }
-HWY_INLINE int64_t points_of(const Winograd& conv) { return (conv.patch + 2) * (conv.patch + 2); }
-HWY_INLINE int64_t all_squares(const Winograd& conv) {
+inline int64_t points_of(const Winograd& conv) { return (conv.patch + 2) * (conv.patch + 2); }
+inline int64_t all_squares(const Winograd& conv) {
   return conv.window.batch * squares_down(conv) * squares_across(conv);
 }
 
 /// An extra cache line keeps the points out of each other's cache sets.
-HWY_INLINE int64_t point_stride(int64_t squares, int64_t width) {
+inline int64_t point_stride(int64_t squares, int64_t width) {
   return squares * round_up(width, 16) + 16;
 }
 
-HWY_INLINE int64_t batch_floats(const Winograd& conv, int64_t squares) {
+inline int64_t batch_floats(const Winograd& conv, int64_t squares) {
   return points_of(conv) *
          (point_stride(squares, conv.window.channels) + point_stride(squares, conv.filters));
 }
