@@ -33,10 +33,25 @@ int on_write(PyDict_WatchEvent, PyObject* dict, PyObject*, PyObject*) {
   return 0;
 }
 
+/// From Python 3.13, attributes may lie inside their object, where a write tells no watcher.
+/// Popping an item moves them all into the dictionary for good.
+bool take_in_attributes(PyObject* object) {
+  const auto is_apart = [&] {
+    return reinterpret_cast<PyDictObject*>(object)->ma_values != nullptr;
+  };
+  if (PY_VERSION_HEX < 0x030D0000 || !is_apart()) return true;
+  const auto dict = py::reinterpret_borrow<py::dict>(object);
+  const bool was_empty = dict.empty();
+  if (was_empty) dict[""] = py::none();
+  const py::tuple last = dict.attr("popitem")();
+  if (!was_empty) dict[last[0]] = last[1];
+  return !is_apart();
+}
+
 /// Counts the next write to `dict`, or its end.
 void count_next_write(PyObject* dict, const Writes& writes) {
   static const int watcher = PyDict_AddWatcher(on_write);  // An interpreter has only a few.
-  if (watcher < 0 || PyDict_Watch(watcher, dict) < 0) {
+  if (watcher < 0 || !take_in_attributes(dict) || PyDict_Watch(watcher, dict) < 0) {
     PyErr_Clear();
     ++*writes;
     return;
