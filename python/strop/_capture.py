@@ -149,11 +149,12 @@ class Handler(_private.FrameHandler):
         history: _History,
     ) -> Any:
         is_first = not self.captures_of(frame.f_code)
-        guard = "" if is_first else self.why_no_capture_fits(frame)
+        # Where calls alternate between modes, it is the capture in this call's mode that tells.
+        guard = min(self.why_no_capture_fits(frame), key=_is_of_mode, default="")
         if counter := _INTEGER.fullmatch(guard):
             history.counters.append(counter[1])
         # A capture is quicker with fixed sizes. Once calls vary by more than a mode, all sizes may.
-        history.is_dynamic = not is_first and (history.is_dynamic or not _MODE.search(guard))
+        history.is_dynamic = not is_first and (history.is_dynamic or not _is_of_mode(guard))
         images = _image_sizes(frame.f_locals)
         history.images = images if is_first else history.images
         # Symbolic heights and widths can take minutes to trace, so they wait until they do vary.
@@ -183,6 +184,10 @@ def _image_sizes(names: Mapping[str, Any]) -> list[Any]:
     given = [*names.values(), *(args if type(args) is tuple else ())]
     given += kwargs.values() if type(kwargs) is dict else ()
     return [x.shape[1:] for x in given if type(x) is Tensor and not x.is_nested and x.dim() >= 4]
+
+
+def _is_of_mode(guard: str) -> bool:
+    return _MODE.search(guard) is not None
 
 
 def _readable(guard: str) -> str:

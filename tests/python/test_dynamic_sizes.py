@@ -38,6 +38,14 @@ def test_the_sizes_of_images_become_symbolic_when_they_vary():
     assert programs == [1, 2, 2, 3, 3]
 
 
+def test_sizes_become_symbolic_when_calls_alternate_between_modes():
+    model = strop.compile(nn.Linear(4, 4))
+    for rows in range(2, 10):
+        with torch.set_grad_enabled(rows % 2 == 0):
+            check_call(model, torch.randn(rows, 4))
+    assert len(strop.explain(model).recompiles) == 3
+
+
 def test_sizes_of_zero_and_one():
     model = strop.compile(
         nn.Sequential(nn.Embedding(9, 8), nn.LayerNorm(8), nn.Linear(8, 3), nn.Softmax(1))

@@ -121,16 +121,20 @@ class FrameHandler:
             if entry.backend is backend
         ]
 
-    def why_no_capture_fits(self, frame: Frame) -> str:
-        """The guard that fails in the capture that was made last."""
-        entry = max(self.captures_of(frame.f_code), key=lambda e: e.compile_id.frame_compile_id)
-        try:
-            reason = get_guard_fail_reason_helper(entry.guard_manager, frame.f_locals, None, None)
-        except Exception:
-            return "a guard failed"
-        return (
-            reason.removeprefix("None: ").splitlines()[0].split("  #")[0].strip() if reason else ""
+    def why_no_capture_fits(self, frame: Frame) -> list[str]:
+        """The guard that fails in each capture, the latest first."""
+        entries = sorted(
+            self.captures_of(frame.f_code), key=lambda e: e.compile_id.frame_compile_id
         )
+        return [_failed_guard(entry, frame) for entry in reversed(entries)]
+
+
+def _failed_guard(entry: Any, frame: Frame) -> str:
+    try:
+        reason = get_guard_fail_reason_helper(entry.guard_manager, frame.f_locals, None, None)
+    except Exception:
+        return "a guard failed"
+    return reason.removeprefix("None: ").splitlines()[0].split("  #")[0].strip() if reason else ""
 
 
 def was_captured(outcome: Any) -> bool:
