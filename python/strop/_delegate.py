@@ -4,7 +4,7 @@ import copy
 import threading
 import warnings
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,24 +16,28 @@ from strop._native import native
 from strop._tuning_backends import Backend, Call
 
 
-def _strays(ids: Tensor, table: Tensor) -> Tensor:
-    return ((ids < 0) | (ids >= table.shape[0])).sum()
+def _strays(ids: Tensor, table: Tensor) -> bool:
+    return bool(((ids < 0) | (ids >= table.shape[0])).any())
 
 
-def _count_stray_ids(module: fx.GraphModule) -> bool:
-    """If there are embeddings, adds a last result: the number of ids that their tables lack.
+def _stray_id_finder(module: fx.GraphModule) -> Callable[..., bool]:
+    """Takes the graph's arguments, and tells whether an embedding gets an id that its table lacks.
 
     Other runtimes wrap those round, or give zeros, where eager raises.
     """
-    graph, lookups = module.graph, (nn.functional.embedding, nn.functional.embedding_bag)
+    graph = copy.deepcopy(module.graph)
+    lookups = (nn.functional.embedding, nn.functional.embedding_bag)
     nodes = [node for node in graph.nodes if node.target in lookups and len(node.args) >= 2]
-    output: Any = graph.output_node()
+    if not nodes:
+        return lambda *_: False
+    output = graph.output_node()
     with graph.inserting_before(output):
-        counts = [graph.call_function(_strays, node.args[:2]) for node in nodes]
-        if counts:
-            output.args = ((*output.args[0], graph.call_function(sum, (counts,))),)
-    module.recompile()
-    return bool(counts)
+        found = [graph.call_function(_strays, node.args[:2]) for node in nodes]
+        output.args = (graph.call_function(any, (found,)),)
+    finder = fx.GraphModule(module, graph)
+    finder.graph.eliminate_dead_code()
+    finder.recompile()
+    return finder.forward
 
 
 class Frozen(nn.Module):
@@ -48,7 +52,6 @@ class Frozen(nn.Module):
         self.numbers: dict[int, Any] = {}  # Those that are not sizes of the inputs.
         self.dynamic: list[dict[int, Any]] = [{} for _ in self.free]
         self.body = fx.GraphModule(capture.graph, copy.deepcopy(capture.graph.graph))
-        self.counts_strays = _count_stray_ids(self.body)
         self._sizes: dict[int, tuple[int, int]] = {}
         self._count = len(args)
         for i, x in enumerate(args):
@@ -85,7 +88,7 @@ class _Built:
     seals: native.Seals
     ranges: list[tuple[int, int, int, int]]  # Input, dimension, and the sizes it was checked on.
     results: list[tuple[torch.dtype, int]]
-    counts_strays: bool
+    has_stray_ids: Callable[..., bool]
 
 
 class Delegate:
@@ -163,16 +166,11 @@ class Delegate:
                 for d in dims
             ] or [(-1, 0, 1, 0)]
             results = [(x.dtype, x.dim()) for x in expected]
+            assert capture.graph is not None
+            finder = _stray_id_finder(capture.graph)
             self.builds += 1
             built = self._built[capture] = _Built(
-                call,
-                frozen.free,
-                frozen.numbers,
-                weights,
-                seals,
-                ranges,
-                results,
-                frozen.counts_strays,
+                call, frozen.free, frozen.numbers, weights, seals, ranges, results, finder
             )
             return built
         finally:
@@ -193,11 +191,11 @@ class Delegate:
         )
         if is_new and not self.is_open and self._tolerance is None:
             return None
+        if built.has_stray_ids(*args):
+            return None
         results = list(built.call(*(args[i].contiguous() for i in built.free)))
         if [(x.dtype, x.dim()) for x in results] != built.results:
             raise RuntimeError("its results have other types than eager's")
-        if built.counts_strays and results.pop():
-            return None
         if is_new:
             if self._tolerance is not None and not self._agrees(
                 capture, args, results, self._tolerance
