@@ -51,4 +51,28 @@ void prune_backward(Graph& graph, const std::vector<bool>& given, const std::vec
   passes::remove_dead_code(graph, unused);
 }
 
+std::vector<std::set<Tangents>> readers_of_inputs(const Graph& graph, size_t tangent_count) {
+  std::unordered_map<const Value*, Tangents> follows;
+  const auto tangents = std::span(graph.inputs()).last(tangent_count);
+  for (size_t i = 0; i < tangent_count; ++i) follows[tangents[i].value] = Tangents{1} << i % 64;
+  std::vector<std::pair<const Node*, Tangents>> nodes;
+  for (const Node& node : graph.nodes()) {
+    Tangents all = 0;
+    for (const Value* input : node.inputs()) all |= follows[input];
+    for (const Value* result : node.results) follows[result] = all;
+    nodes.emplace_back(&node, all);
+  }
+  std::unordered_map<const Value*, std::set<Tangents>> readers;
+  for (; !nodes.empty(); nodes.pop_back()) {
+    const auto [node, from] = nodes.back();
+    std::set<Tangents> found;
+    for (const Value* result : node->results) found.merge(readers[result]);
+    if (from != 0) found = {from};
+    for (const Value* input : node->inputs()) readers[input].insert(found.begin(), found.end());
+  }
+  std::vector<std::set<Tangents>> by_input;
+  for (const Input& input : graph.inputs()) by_input.push_back(readers[input.value]);
+  return by_input;
+}
+
 }  // namespace strop

@@ -1,6 +1,7 @@
 // Rewrites that turn a model's joint graph into a forward and a backward program.
 #pragma once
 
+#include <set>
 #include <span>
 #include <unordered_set>
 
@@ -31,5 +32,12 @@ std::unordered_set<const Value*> choose_recomputed(const Graph& graph,
 /// Leaves a backward program only what follows from the tangents that are given and leads to the
 /// gradients that are wanted. It still takes every input, and gives nothing for the others.
 void prune_backward(Graph& graph, const std::vector<bool>& given, const std::vector<bool>& wanted);
+
+/// Tangent i is bit i % 64.
+using Tangents = uint64_t;
+
+/// For each input of a backward program, the tangents that lead to each of the gradient ops that
+/// read it, directly or through values that are made again.
+std::vector<std::set<Tangents>> readers_of_inputs(const Graph& graph, size_t tangent_count);
 
 }  // namespace strop

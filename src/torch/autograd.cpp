@@ -141,10 +141,11 @@ class Backward final : public autograd::Node {
 
   /// Eager saves a tensor once for each op that needs it, so results that share no op can each
   /// have a backward pass of their own.
-  at::Tensor unpack(size_t k) {
+  at::Tensor unpack(size_t k, const std::vector<bool>& given) {
     require(!is_freed_[k], "it goes a second time through what an earlier pass has freed");
     at::Tensor tensor = saved_[k].unpack();
-    if (is_last_use_ && std::cmp_greater_equal(trainable_->wiring().saved[k], num_outputs())) {
+    if (is_last_use_ && std::cmp_greater_equal(trainable_->wiring().saved[k], num_outputs()) &&
+        trainable_->uses_up(k, given)) {
       saved_[k].reset_data();
       is_freed_[k] = true;
     }
@@ -170,7 +171,7 @@ class Backward final : public autograd::Node {
         invocation.add(held.emplace_back(make()));
       };
       for (const Number& symbol : symbols_) invocation.add(symbol);
-      for (size_t k = 0; k < saved_.size(); ++k) add([&] { return unpack(k); });
+      for (size_t k = 0; k < saved_.size(); ++k) add([&] { return unpack(k, given); });
       for (const size_t i : differentiable)
         add([&] { return tangents[i].defined() ? tangents[i] : input_metadata(i).zeros_like(); });
       invocation.prepare(profile_);

@@ -15,6 +15,16 @@ Trainable::Trainable(Halves halves, bool with_passes)
   for (const Node& node : whole_backward_.nodes()) {
     if (node.op == "output") has_gradient_.push_back(!node["x"].none());
   }
+  const auto tangents =
+      std::ranges::count(wiring_.results, true, &Wiring::Result::is_differentiable);
+  const auto readers = readers_of_inputs(whole_backward_, tangents);
+  readers_.assign(readers.end() - tangents - std::ssize(wiring_.saved), readers.end() - tangents);
+}
+
+bool Trainable::uses_up(size_t k, const std::vector<bool>& given) const {
+  Tangents bits = 0;
+  for (size_t i = 0; i < given.size(); ++i) bits |= static_cast<Tangents>(given[i]) << i % 64;
+  return std::ranges::all_of(readers_[k], [&](Tangents from) { return (from & bits) != 0; });
 }
 
 std::shared_ptr<const Executable> Trainable::finished(Graph graph, Fusions fusions) const {

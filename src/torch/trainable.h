@@ -21,6 +21,8 @@ class Trainable {
   /// Only from the tangents that are given, to the gradients that are wanted.
   std::shared_ptr<const Executable> backward(const std::vector<bool>& given,
                                              const std::vector<bool>& wanted) const;
+  /// Whether a pass from these tangents runs every gradient op that reads saved value `k`.
+  bool uses_up(size_t k, const std::vector<bool>& given) const;
 
  private:
   static constexpr size_t kMostVariants = 16;
@@ -31,6 +33,7 @@ class Trainable {
   Wiring wiring_;
   Graph whole_backward_;
   std::vector<bool> has_gradient_;
+  std::vector<std::set<Tangents>> readers_;  // Of each saved value.
   std::shared_ptr<const Executable> forward_;
   std::shared_ptr<const Executable> backward_;
   mutable std::map<std::vector<bool>, std::shared_ptr<const Executable>> variants_;

@@ -405,11 +405,11 @@ def test_independent_results_each_have_their_backward_passes(has_trunk):
     def use(model):
         first, second = map(weighted_sum, model(torch.randn(4, 6)))
         first.backward()
+        torch.optim.SGD(model.actor.parameters(), lr=0.1).step()
         second.backward(retain_graph=True)
         second.backward()
 
-    report = check_both(lambda: Apart(has_trunk), use)
-    assert bool(report.eager_reasons) == has_trunk
+    assert not check_both(lambda: Apart(has_trunk), use).eager_reasons
 
 
 class Scaled(nn.Linear):
@@ -421,7 +421,17 @@ class Scaled(nn.Linear):
         return super().forward(self.copy(x)) * self.scale.exp()
 
 
-@pytest.mark.parametrize("copy", [torch.clone, lambda x: x.to(x.dtype, copy=True), lambda x: x * 1])
+@pytest.mark.parametrize(
+    "copy",
+    [
+        torch.clone,
+        lambda x: x.to(x.dtype, copy=True),
+        lambda x: x * 1,
+        lambda x: x.repeat(2, 1),
+        lambda x: torch.cat([x], 1),
+        lambda x: torch.stack([x]),
+    ],
+)
 def test_what_eager_does_not_keep_may_be_overwritten(copy):
     def use(model):
         x = torch.randn(4, 6)

@@ -147,14 +147,7 @@ Results add_product(Lowering& l) {
 
 Results convert(Lowering& l) {
   l.ignore({"dtype"});
-  Value* x = l.tensor("self");
-  const Value* base = before_views(x);
-  const bool is_copy = (l.name() == "clone" || l.name() == "_to_copy") && x->dtype() == l.dtype();
-  if (l.purpose != Purpose::training || !is_copy || base->producer != nullptr || base->constant)
-    return x;
-  // The backward pass may read this copy after the caller has overwritten the input.
-  if (x->rank() == 0) x = l.reshape(x, {1});
-  return l.add("concat", {{"parts", std::vector{x}}, {"dim", 0}}, x->dtype(), x->sizes());
+  return l.tensor("self");
 }
 
 void add_functions(Rules& rules) {

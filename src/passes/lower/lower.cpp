@@ -3,6 +3,7 @@
 
 #include "graph/verify.h"
 #include "passes/lower/lowering.h"
+#include "passes/match.h"
 #include "passes/passes.h"
 
 namespace strop {
@@ -134,6 +135,7 @@ class Lowerer {
       Value* result = node.results[i];
       if (values[i] == nullptr) continue;
       if (!result->is_opaque() && result->traced && traced_.at(result->traced->storage) == result) {
+        values[i] = apart_from_inputs(lowering, values[i]);
         // A root keeps its placement, for the views that are made from it by strides.
         Value* root = lowering.add("reshape", {{"x", values[i]}}, result->dtype(), result->sizes());
         root->traced = result->traced;
@@ -144,6 +146,17 @@ class Lowerer {
     node.has_effects = false;
     for (Node* effect : lowering.effects) effect->has_effects = true;
     if (node.returns_list) ++fusions_["list_unpack"];
+  }
+
+  /// What is a copy in eager may be a view here. But a backward pass may read it after the caller
+  /// has overwritten the input.
+  Value* apart_from_inputs(Builder& b, Value* x) const {
+    const Value* base = before_views(x);
+    if (purpose_ != Purpose::training || base->producer != nullptr || base->constant) return x;
+    Value* part = x->rank() == 0 ? b.reshape(x, {1}) : x;
+    return b.reshape(
+        b.add("concat", {{"parts", std::vector{part}}, {"dim", 0}}, x->dtype(), part->sizes()),
+        x->sizes());
   }
 
   /// A foreign op gets its operands with eager's strides, on which its result's may depend.
