@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <fstream>
 
 #include "base/error.h"
 
@@ -24,6 +25,16 @@ Memory::Memory(int64_t size) : size_(size) {
 
 void Memory::Free::operator()(std::byte* data) const { std::free(data); }
 
-int64_t spare_memory() { return sysconf(_SC_PHYS_PAGES) / 16 * sysconf(_SC_PAGESIZE); }
+int64_t spare_memory() {
+  static const int64_t all = [] {
+    int64_t bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+    for (const char* path :
+         {"/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"}) {
+      if (int64_t limit = 0; std::ifstream(path) >> limit) bytes = std::min(bytes, limit);
+    }
+    return bytes;
+  }();
+  return all / 16;
+}
 
 }  // namespace strop

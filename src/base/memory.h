@@ -27,7 +27,7 @@ class Memory {
 };
 
 /// The most that one cache, or one program's optional copies, may take: a sixteenth of the
-/// machine's.
+/// machine's, or of the container's.
 int64_t spare_memory();
 
 }  // namespace strop
