@@ -94,16 +94,12 @@ class _Load:
         """Finds what the file has for each part of the state."""
         members = _state.members(target)
         if isinstance(target, nn.Module):
-            names = [
-                slot.path.removeprefix(f"{path}." if path else "") for slot in self._slots[path]
-            ]
-            names += _private.extra_state_keys(self._roots[path])
-            self._states[path] = _matching.state_for(saved, names)
+            self._states[path] = _matching.state_for(saved, self._names_in(path))
         elif _state.has_state(target):
             self._holders.append((path, target, saved))
         else:
             members = members or dict(target)
-            saved = _entries(members, saved)
+            saved = _matching.entries(members, saved, lambda x: self._names_in(joined(path, x)))
             for key, member in members.items():
                 if key not in saved:
                     self.result.missing_keys.append(joined(path, str(key)))
@@ -116,6 +112,10 @@ class _Load:
                         f"'{joined(path, str(key))}' is in a {type(target).__name__}, which "
                         f"cannot be changed"
                     )
+
+    def _names_in(self, path: str) -> list[str]:
+        names = [slot.path.removeprefix(f"{path}." if path else "") for slot in self._slots[path]]
+        return names + _private.extra_state_keys(self._roots[path])
 
     def _refuse(self, path: str, holder: Any, error: Exception) -> None:
         self._errors.append(f"'{path}' does not suit its {type(holder).__name__}: {error!r}")
@@ -226,32 +226,6 @@ class _Load:
             warnings.warn(
                 f"these are not in the file, and stay on meta: {_listed(left)}", stacklevel=4
             )
-
-
-def _entries(members: dict[Any, Any], saved: Any) -> Mapping[Any, Any]:
-    """What a file has for the members of a container, by their keys."""
-    if isinstance(saved, list | tuple):
-        return dict(enumerate(saved))
-    if not isinstance(saved, Mapping):
-        return {}
-    modules = [key for key, x in members.items() if isinstance(x, nn.Module)]
-    found = {} if isinstance(saved, ModuleState) and modules else dict(saved)
-    flat = saved["state_dict"] if _matching.is_lightning(saved) else saved
-    for key in modules:
-        if key not in found and not (isinstance(saved, ModuleState) and len(modules) == 1):
-            part = _matching.below(flat, str(key))
-            if part and (len(modules) > 1 or len(part) == len(flat) or flat is saved):
-                found[key] = part
-    if len(modules) == 1:
-        found.setdefault(modules[0], saved)
-    if _matching.is_lightning(saved):
-        for name, kind in (
-            ("optimizer_states", torch.optim.Optimizer),
-            ("lr_schedulers", torch.optim.lr_scheduler.LRScheduler),
-        ):
-            keys = [key for key, x in members.items() if isinstance(x, kind)]
-            found |= dict(zip(keys, saved.get(name, []), strict=False))
-    return found
 
 
 def load(

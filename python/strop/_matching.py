@@ -1,9 +1,11 @@
 """Finds a module's state in a file, and gives it the module's own keys."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from strop import _private
 from strop._files import LoadError, ModuleState, Stored
@@ -75,3 +77,33 @@ def state_for(tree: Any, names: list[str]) -> ModuleState:
             "to choose, load into a dict or a parent module that has one of those names"
         )
     return best[0][1]
+
+
+def entries(
+    members: dict[Any, Any], saved: Any, names_in: Callable[[str], list[str]]
+) -> Mapping[Any, Any]:
+    """What a file has for the members of a container, by their keys."""
+    if isinstance(saved, list | tuple):
+        return dict(enumerate(saved))
+    if not isinstance(saved, Mapping):
+        return {}
+    modules = [key for key, x in members.items() if isinstance(x, nn.Module)]
+    found = {} if isinstance(saved, ModuleState) and modules else dict(saved)
+    flat = saved["state_dict"] if is_lightning(saved) else saved
+    for key in (key for key in modules if key not in found):
+        part = below(flat, str(key))
+        if len(modules) > 1:
+            found |= {key: part} if part else {}
+        elif not any(isinstance(x, ModuleState) for x in saved.values()):
+            # The key may be in front of the file's keys, or be the name of the module's own child.
+            names = set(names_in(str(key)))
+            is_prefix = not isinstance(saved, ModuleState) and (
+                len(names & part.keys()) >= len(names & flat.keys())
+                and (flat is saved or len(part) == len(flat))
+            )
+            found[key] = part if part and is_prefix else saved
+    if is_lightning(saved):
+        for name, kind in (("optimizer_states", Optimizer), ("lr_schedulers", LRScheduler)):
+            keys = [key for key, x in members.items() if isinstance(x, kind)]
+            found |= dict(zip(keys, saved.get(name, []), strict=False))
+    return found

@@ -88,9 +88,13 @@ def _move(old: Tensor, device: torch.device, undo: ExitStack) -> Tensor:
     del data
     try:
         torch.utils.swap_tensors(old, new)
-    except RuntimeError:
-        return new
-    undo.callback(torch.utils.swap_tensors, old, new)
+    except RuntimeError:  # Something refers to it weakly, as a recurrent layer does.
+        if type(old) is not nn.Parameter:
+            return new
+        undo.callback(native.show, old, old.detach())
+        native.show(old, new.detach())
+    else:
+        undo.callback(torch.utils.swap_tensors, old, new)
     return old
 
 

@@ -2,7 +2,8 @@
 
 import contextlib
 import gc
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -34,9 +35,30 @@ def has_state(value: Any) -> bool:
     )
 
 
+def _items(value: Any) -> Iterable[Any]:
+    if isinstance(value, Mapping):
+        return value.values()
+    return value if isinstance(value, list | tuple) else ()
+
+
 def _lists_state(value: Any) -> bool:
-    items = value.values() if isinstance(value, Mapping) else value
-    return isinstance(value, Mapping | list | tuple) and any(map(has_state, items))
+    return any(map(has_state, _items(value)))
+
+
+def _is_pipeline(value: Any) -> bool:
+    if has_state(value) or isinstance(value, torch.Tensor | type | ModuleType):
+        return False
+    return any(
+        isinstance(x, nn.Module)
+        for attribute in getattr(value, "__dict__", {}).values()
+        for x in _items(attribute) or [attribute]
+    )
+
+
+def _leads_to(goal: Any, pipeline: Any, seen: set[int]) -> bool:
+    seen.add(id(pipeline))
+    inner = (x for x in vars(pipeline).values() if id(x) not in seen and _is_pipeline(x))
+    return pipeline is goal or any(_leads_to(goal, x, seen) for x in inner)
 
 
 def members(value: Any) -> dict[Any, Any] | None:
@@ -46,10 +68,13 @@ def members(value: Any) -> dict[Any, Any] | None:
     if isinstance(value, Mapping | list | tuple):
         items = dict(value.items() if isinstance(value, Mapping) else enumerate(value))
         return items if any(has_state(x) or members(x) for x in items.values()) else None
-    attributes = getattr(value, "__dict__", {})  # A pipeline.
-    if not any(isinstance(x, nn.Module) for x in attributes.values()):
+    if not _is_pipeline(value):
         return None
-    return {name: x for name, x in attributes.items() if has_state(x) or _lists_state(x)}
+    return {
+        name: x
+        for name, x in vars(value).items()
+        if has_state(x) or _lists_state(x) or (_is_pipeline(x) and not _leads_to(value, x, set()))
+    }
 
 
 def check_state(state: Any, function: str) -> None:

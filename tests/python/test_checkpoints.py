@@ -404,3 +404,34 @@ def test_a_counter_of_tensors(path):
     assert type(state["totals"]) is Counter and torch.equal(
         state["totals"]["loss"], torch.tensor(2.0)
     )
+
+
+def test_a_dict_s_module_is_not_taken_from_another_key(tmp_path):
+    strop.save({"model": Net()}, tmp_path / "a")
+    with pytest.raises(strop.LoadError, match="missing keys: average"):
+        strop.load({"average": Net()}, tmp_path / "a")
+
+
+def test_pipelines_may_nest_and_list_their_modules(tmp_path):
+    def pipeline():
+        outer = types.SimpleNamespace(stages=[Net()], refiner=types.SimpleNamespace(net=Net()))
+        outer.itself = outer
+        return outer
+
+    source, loaded = pipeline(), pipeline()
+    strop.save(source, tmp_path / "a")
+    strop.load(loaded, tmp_path / "a")
+    assert_equal_states(loaded.stages[0], source.stages[0])
+    assert_equal_states(loaded.refiner.net, source.refiner.net)
+
+
+@torch.enable_grad()
+def test_a_recurrent_layer_leaves_meta_with_its_optimizer(tmp_path):
+    source, model = nn.LSTM(3, 4), nn.LSTM(3, 4, device="meta")
+    optimizers = [torch.optim.SGD(each.parameters(), lr=0.1) for each in (source, model)]
+    strop.save(source, tmp_path / "a")
+    strop.load(model, tmp_path / "a")
+    for each, optimizer in zip((source, model), optimizers, strict=True):
+        each(torch.ones(2, 3))[0].sum().backward()
+        optimizer.step()
+    assert_equal_states(model, source)

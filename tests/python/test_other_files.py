@@ -127,3 +127,11 @@ def test_a_lightning_checkpoint(tmp_path):
     assert_equal_states(
         state, {"model": source, "optimizer": trainer.optimizers[0], "global_step": 2}
     )
+
+
+@pytest.mark.parametrize("prefix", ["", "model."])
+def test_a_key_of_the_state_may_be_a_child_s_name_too(tmp_path, prefix):
+    source, model = (nn.ModuleDict({"model": Net(), "head": nn.Linear(2, 2)}) for _ in range(2))
+    torch.save(source.state_dict(prefix=prefix), tmp_path / "flat.pt")
+    strop.load({"model": model}, tmp_path / "flat.pt")
+    assert_equal_states(model, source)
