@@ -28,49 +28,49 @@ class _Heat:
 
 
 class _Watcher(threading.local):
-    """Times the outermost modules that are called for inference, until one is worth speeding up."""
+    """Times the outermost modules that are called, until one is worth speeding up."""
 
-    def __init__(self, speed_up: Callable[[nn.Module, list[Any]], None], keeps_calls: bool) -> None:
-        self._speed_up, self._keeps_calls = speed_up, keeps_calls
+    def __init__(self, speed_up: Callable[[nn.Module, list[Any]], None], tunes: bool) -> None:
+        self._speed_up, self._tunes = speed_up, tunes
         self._heat: weakref.WeakKeyDictionary[nn.Module, _Heat | None] = weakref.WeakKeyDictionary()
         self._is_busy = False
 
     def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        if self._is_busy or (
-            torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters())
-        ):
+        # What a checkpoint computes again must run as it did the first time.
+        if self._is_busy or _private.may_be_computed_again():
             return _private.call_plainly(module, args, kwargs)
         heat = self._heat.setdefault(module, _Heat())
+        wanted = _TUNED_CALLS if self._tunes else _HOT_CALLS
         self._is_busy = True
         try:
-            if heat is None:
+            if heat is None or (self._tunes and _trains(module)):
                 return _private.call_plainly(module, args, kwargs)
-            wanted = _TUNED_CALLS if self._keeps_calls else _HOT_CALLS
-            call = (
-                _private.snapshot((args, kwargs))
-                if self._keeps_calls and len(heat.calls) < wanted
-                else None
-            )
-            start = time.perf_counter()
-            result = _private.call_plainly(module, args, kwargs)
-            heat.seconds += time.perf_counter() - start
-            heat.calls += [call] * (len(heat.calls) < wanted)
             if len(heat.calls) == wanted and heat.seconds >= _HOT_SECONDS:
                 self._heat[module] = None
                 self._speed_up(module, heat.calls)
+                return module(*args, **kwargs)
+            if len(heat.calls) < wanted:
+                heat.calls.append(_private.snapshot((args, kwargs)) if self._tunes else None)
+            start = time.perf_counter()
+            result = _private.call_plainly(module, args, kwargs)
+            heat.seconds += time.perf_counter() - start
             return result
         finally:
             self._is_busy = False
 
 
+def _trains(module: nn.Module) -> bool:
+    return torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters())
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser("python -m strop", description=__doc__)
+    parser = argparse.ArgumentParser("python -m strop", description=__doc__, allow_abbrev=False)
     parser.add_argument(
         "--tune", action="store_true", help="tune each hot module on its first calls"
     )
     parser.add_argument("--tolerance", type=float, default=1e-4, help="for --tune (default: 1e-4)")
     parser.add_argument(
-        "--budget", type=float, default=120, help="seconds for each module (default: 120)"
+        "--budget", type=float, default=120, help="for --tune: seconds a module (default: 120)"
     )
     parser.add_argument("script", type=Path)
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="for the script")

@@ -28,6 +28,7 @@ class Capture:
     ledger: native.Ledger = field(default_factory=native.Ledger)  # For torch.compile's calls.
     # For other backends; there is a graph only if it changes nothing and returns no view.
     graph: fx.GraphModule | None = None
+    aten: fx.GraphModule | None = None  # The same, with no op that works in place.
     is_state: list[bool] = field(default_factory=list)  # Of each input.
     sizes: dict[int, list[tuple[int, int]]] = field(default_factory=dict)
 
@@ -94,7 +95,7 @@ class DynamoBackend:
         calls: list[Callable[[Sequence[Any]], list[Any]]] = []
 
         def compiler(aten: fx.GraphModule) -> Callable[[Sequence[Any]], list[Any]]:
-            translation = Translation(aten, facts)
+            capture.aten, translation = aten, Translation(aten, facts)
             if len(nodes := aten.graph.find_nodes(op="placeholder")) == len(sources):
                 pairs = zip(sources, nodes, strict=True)
                 self._list_sources = {source for source, node in pairs if holds_list_ids(node)}

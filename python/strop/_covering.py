@@ -26,18 +26,9 @@ _TOLERANCE = 1e-3  # Of a result's largest value. It only has to tell one branch
 Sizes = list[list[int]]
 
 
-@contextlib.contextmanager
-def _preserved(model: nn.Module) -> Iterator[None]:
+def _preserved(model: nn.Module) -> contextlib.AbstractContextManager[None]:
     """Some models adapt themselves for good to the sizes that they see, and these are made up."""
-    tables = [(t, t.copy()) for m in model.modules() for t in (vars(m), _private.buffers_of(m))]
-    try:
-        with _buffers.preserved(model):
-            yield
-    finally:
-        for table, contents in tables:
-            for key in table.keys() - contents.keys():
-                del table[key]
-            table.update(contents)
+    return _buffers.preserved(model, every_attribute=True)
 
 
 def _resized(x: Tensor, sizes: Sequence[int]) -> Tensor:

@@ -1,6 +1,7 @@
 """Hands a module's captured graphs to another backend, for as long as that is right."""
 
 import copy
+import re
 import threading
 import warnings
 import weakref
@@ -15,29 +16,30 @@ from strop._backend import Capture, first_line
 from strop._native import native
 from strop._tuning_backends import Backend, Call
 
+_LOOKUP = re.compile(r"aten\._?embedding(_bag(_forward_only)?)?\.")
 
-def _strays(ids: Tensor, table: Tensor) -> bool:
+
+def _strays(table: Tensor, ids: Tensor) -> bool:
     return bool(((ids < 0) | (ids >= table.shape[0])).any())
 
 
-def _stray_id_finder(module: fx.GraphModule) -> Callable[..., bool]:
+def _stray_id_finder(aten: fx.GraphModule) -> Callable[..., bool]:
     """Takes the graph's arguments, and tells whether an embedding gets an id that its table lacks.
 
     Other runtimes wrap those round, or give zeros, where eager raises.
     """
-    graph = copy.deepcopy(module.graph)
-    lookups = (nn.functional.embedding, nn.functional.embedding_bag)
-    nodes = [node for node in graph.nodes if node.target in lookups and len(node.args) >= 2]
-    if not nodes:
-        return lambda *_: False
-    output = graph.output_node()
-    with graph.inserting_before(output):
-        found = [graph.call_function(_strays, node.args[:2]) for node in nodes]
-        output.args = (graph.call_function(any, (found,)),)
-    finder = fx.GraphModule(module, graph)
-    finder.graph.eliminate_dead_code()
-    finder.recompile()
-    return finder.forward
+    graph = fx.Graph()
+    copies = {x: graph.placeholder(x.name) for x in aten.graph.find_nodes(op="placeholder")}
+    lookups = [x for x in aten.graph.nodes if _LOOKUP.match(str(x.target))]
+    needed = {x for node in lookups for x in node.args[:2]}
+    for node in reversed(aten.graph.nodes):
+        needed.update(node.all_input_nodes if node in needed else ())
+    for node in aten.graph.nodes:
+        if node in needed and node not in copies:
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+    found = [graph.call_function(_strays, (copies[x.args[0]], copies[x.args[1]])) for x in lookups]
+    graph.output(graph.call_function(any, (found,)))
+    return fx.GraphModule(aten, graph).forward
 
 
 class Frozen(nn.Module):
@@ -166,8 +168,8 @@ class Delegate:
                 for d in dims
             ] or [(-1, 0, 1, 0)]
             results = [(x.dtype, x.dim()) for x in expected]
-            assert capture.graph is not None
-            finder = _stray_id_finder(capture.graph)
+            assert capture.aten is not None
+            finder = _stray_id_finder(capture.aten)
             self.builds += 1
             built = self._built[capture] = _Built(
                 call, frozen.free, frozen.numbers, weights, seals, ranges, results, finder

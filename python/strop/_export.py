@@ -1,6 +1,7 @@
 """`strop.export`"""
 
 import contextlib
+import copy
 import os
 import warnings
 from collections import Counter
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
-from strop import _choice, _private, _shipping
+from strop import _choice, _private, _ranks, _shipping, _state
 from strop._backend import first_line
 from strop._contents import Contents
 from strop._covering import Search
@@ -31,6 +32,7 @@ from strop._opened import (
 )
 from strop._save import PathLike
 from strop._symbols import UntranslatableError
+from strop._whole import gathered
 from strop._wrappers import plain_trees, unwrap
 
 
@@ -54,7 +56,7 @@ def _tuned_precisions(model: nn.Module) -> dict[int, str]:
             warnings.warn(
                 f"'{path or '(root)'}' was tuned to run on {choice.backend}, which cannot be "
                 f"shipped; it will run on the engine in fp32",
-                stacklevel=4,
+                stacklevel=5,
             )
     return precisions
 
@@ -135,6 +137,7 @@ def export(
     report's `torch_ops` are the ops that will need libtorch for inference.
 
     With `train`, the file also holds the programs for calls with gradients, in both modes.
+    If the model is sharded, every rank must call this.
     """
     if path is None and isinstance(args, str | os.PathLike):
         args, path = None, args
@@ -144,6 +147,23 @@ def export(
         )
     if train and isinstance(model, ExportedProgram):
         raise TypeError("train=True takes the module itself: an ExportedProgram has only one mode")
+    group = _state.group_of(model)
+    if group is not None and isinstance(model, nn.Module):
+        with gathered(model):
+            model = copy.deepcopy(unwrap(model))
+    with _ranks.together(group, "exporting a model"):
+        is_writer = group is None or group.rank == 0
+        return _export(model, args, kwargs, dynamic_shapes, train, path if is_writer else None)
+
+
+def _export(
+    model: nn.Module | ExportedProgram,
+    args: Any,
+    kwargs: Mapping[str, Any] | None,
+    dynamic_shapes: Any,
+    train: bool,
+    path: PathLike | None,
+) -> Report:
     if isinstance(args, Mapping):
         args, kwargs = (), {**args, **(kwargs or {})}
     args = () if args is None else (args,) if isinstance(args, Tensor) else tuple(args)
@@ -165,9 +185,10 @@ def export(
         raise ValueError(
             "a model that returns a key-value cache cannot be exported; give it use_cache=False"
         ) from error
-    contents.write(os.fspath(path), texts, constants)
+    if path is not None:
+        contents.write(os.fspath(path), texts, constants)
     if report.torch_ops:
         warnings.warn(
-            f"the exported model needs libtorch for {', '.join(report.torch_ops)}", stacklevel=2
+            f"the exported model needs libtorch for {', '.join(report.torch_ops)}", stacklevel=3
         )
     return report

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from strop import _buffers, _private, _state
+from strop import _buffers, _private, _random, _state
 from strop._compile import call_with, calls_in
 from strop._paths import joined
 from strop._wrappers import plain_trees, unwrap
@@ -107,6 +107,7 @@ class Subject:
         with contextlib.ExitStack() as self._undo:
             devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
             self._undo.enter_context(torch.random.fork_rng(devices))
+            self._undo.enter_context(_random.forked())
             self._undo.enter_context(torch.no_grad())
             self._undo.callback(self._restore_buffers)
             for path, root in _held_by(self.target).items():
@@ -121,7 +122,7 @@ class Subject:
         for module in root.modules():
             self._undo.callback(setattr, module, "training", module.training)
             module.training = False
-            self._backups.append(_buffers.Backup(module))
+        self._backups.append(_buffers.Backup(root))
         with plain_trees([root]) as (plain,):
             for name, module in plain.named_modules():
                 self.paths.setdefault(module, joined(path, name))
@@ -134,6 +135,7 @@ class Subject:
         """The result and its seconds. Every run starts from the same state."""
         self._restore_buffers()
         call = _private.copy_tensors(call)
+        _random.seed_outside_torch(0)
         torch.default_generator.manual_seed(0)
         if torch.cuda.is_initialized():
             torch.cuda.manual_seed_all(0)

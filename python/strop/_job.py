@@ -95,7 +95,8 @@ class Job:
     ) -> None:
         self._strategy: str = _choice("strategy", strategy, _STRATEGIES)
         self._is_mixed: bool = _choice("precision", precision, _PRECISIONS)
-        self._units, self._keep_gathered, self._init = units, keep_gathered, init
+        self._units = list(units) if isinstance(units, Iterator) else units
+        self._keep_gathered, self._init = keep_gathered, init
         self._timeout, self._callbacks = timeout, _listed(callbacks)
         self.loggers = _listed(loggers)
         self._device_type = _device_type(accelerator)
@@ -208,7 +209,7 @@ class Job:
             self._group,
             self.device,
             splits=splits,
-            units=self._units if splits else (),
+            units=_shard.among(module, self._units) if splits else (),
             keep_gathered=self._keep_gathered,
             autocast=functools.partial(torch.autocast, self._device_type, torch.bfloat16)
             if self._is_mixed

@@ -3,7 +3,7 @@
 import copy
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any
 
 import torch
@@ -17,18 +17,51 @@ from torch.utils.data import (
 
 from strop import _random
 
+_AT_A_TIME = 4096  # From a sampler that may never end.
+
 
 class _Deal:
     """What the real loader takes its indices from. Workers read ahead in it."""
 
     def __init__(self) -> None:
-        self.indices: list[Any] = []
+        self.indices: Iterable[Any] = ()
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.indices)
 
+
+class _Sampler:
+    """Stands where Fabric has a `DistributedSampler`."""
+
+    def __init__(self, given: Any, set_epoch: Callable[[int], None]) -> None:
+        self._given, self.set_epoch = given, set_epoch
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_given"), name)
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self._given
+
     def __len__(self) -> int:
-        return len(self.indices)
+        return len(self._given)
+
+
+def _drawn(source: Any, generator: Any, seed: int) -> Iterator[Any]:
+    """A sampler's items, drawn with a random state of their own."""
+    own = generator if isinstance(generator, torch.Generator) else torch.Generator()
+    most = None if isinstance(source, Sized) else _AT_A_TIME
+    items = None
+    for turn in itertools.count():
+        state = own.get_state()
+        with _random.forked():
+            _random.seed(seed ^ turn << 20)
+            own.manual_seed(seed ^ turn << 20)
+            items = iter(source) if items is None else items
+            some = list(itertools.islice(items, most))
+        own.set_state(state)
+        yield from some
+        if len(some) != most:
+            return
 
 
 class Loader:
@@ -75,7 +108,16 @@ class Loader:
         steps = len(self._source) / (self._takers * (self._batch or 1))
         return math.floor(steps) if self._drops else math.ceil(steps)
 
-    def _order(self) -> list[Any]:
+    @property
+    def sampler(self) -> Any:
+        given = self._given.sampler
+        return given if hasattr(given, "set_epoch") else _Sampler(given, self._set_epoch)
+
+    def _set_epoch(self, epoch: int) -> None:
+        if self._has_begun or epoch != self._epoch:  # Otherwise a loaded place stands.
+            self._epoch, self._position, self._has_begun = epoch, 0, False
+
+    def _order(self) -> Iterator[Any]:
         source, seed = self._source, self._seed + self._epoch
         for sampler in {id(x): x for x in (source, self._inner)}.values():
             getattr(sampler, "set_epoch", int)(self._epoch)
@@ -85,27 +127,21 @@ class Loader:
         if type(source) is RandomSampler and generator is None and not source.replacement:
             count = len(source.data_source)
             if len(source) == count:  # As DistributedSampler shuffles.
-                return torch.randperm(count, generator=torch.Generator().manual_seed(seed)).tolist()
-        with _random.forked():
-            _random.seed(seed)
-            if not isinstance(generator, torch.Generator):
-                return list(source)
-            state = generator.get_state()
-            generator.manual_seed(seed)
-            order = list(source)
-            generator.set_state(state)
-            return order
+                seeded = torch.Generator().manual_seed(seed)
+                return iter(torch.randperm(count, generator=seeded).tolist())
+        return _drawn(source, generator, seed)
 
-    def _indices(self) -> list[Any]:
-        order, takers = self._order(), self._takers
-        rest = order[self._position :]
-        if self._drops and self._batch:
-            rest = rest[: len(rest) - len(rest) % (takers * self._batch)]
-        rest += itertools.islice(itertools.cycle(order), -len(rest) % takers)  # All take as many.
-        own = rest[self._rank % takers :: takers]
-        if self._batch is None:
-            return own
-        return [own[i : i + self._batch] for i in range(0, len(own), self._batch)]
+    def _indices(self, order: Iterator[Any], position: int) -> Iterator[Any]:
+        takers = self._takers
+        step = takers * (self._batch or 1)
+        first = list(itertools.islice(order, takers))
+        rest = itertools.islice(itertools.chain(first, order), position, None)
+        while items := list(itertools.islice(rest, step)):
+            if self._drops and len(items) < step:
+                return
+            items += itertools.islice(itertools.cycle(first), -len(items) % takers)  # As many each.
+            own = items[self._rank % takers :: takers]
+            yield own[0] if self._batch is None else own
 
     def __iter__(self) -> Iterator[Any]:
         if self._has_begun:
@@ -115,7 +151,7 @@ class Loader:
         generator.manual_seed(hash((self._seed, self._epoch, self._rank)) % 2**63)
         if self._deal is None:
             return self._counted(itertools.islice(self._loader, self._position, None), 1)
-        self._deal.indices = self._indices()
+        self._deal.indices = self._indices(self._order(), self._position)
         return self._counted(iter(self._loader), self._takers * (self._batch or 1))
 
     def _counted(self, batches: Iterator[Any], step: int) -> Iterator[Any]:

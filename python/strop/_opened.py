@@ -29,7 +29,10 @@ class Part(nn.Module):
     def __getitem__(self, key: int | str) -> nn.Module:
         """By the original's number or name. Children that had no state are absent."""
         if isinstance(key, int) and str(key) not in _private.children_of(self):
-            raise IndexError(f"there is no child {key}; only those with state are in the file")
+            raise IndexError(
+                f"there is no child {key}; only those with state are in the file, so count from "
+                f"the start: {', '.join(_private.children_of(self))}"
+            )
         return self.get_submodule(str(key))
 
     def __iter__(self) -> Iterator[nn.Module]:

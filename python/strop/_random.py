@@ -46,8 +46,12 @@ def restore(state: dict[str, Any]) -> None:
 
 
 def seed(value: int) -> None:
-    random.seed(value)
     torch.manual_seed(value)
+    seed_outside_torch(value)
+
+
+def seed_outside_torch(value: int) -> None:
+    random.seed(value)
     if (numpy := sys.modules.get("numpy")) is not None:
         numpy.random.seed(value % 2**32)
 

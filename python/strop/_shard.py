@@ -59,22 +59,37 @@ def _is_mostly(module: nn.Module, blocks: list[nn.Module]) -> bool:
     return sum(p.numel() for block in blocks for p in block.parameters()) > _half_of(module)
 
 
+def _listed(units: Any) -> list[Any]:
+    if isinstance(units, nn.ModuleList | nn.ModuleDict | nn.Sequential):
+        return list(units.children())
+    is_list = isinstance(units, Iterable) and not isinstance(units, nn.Module | type | str)
+    return list(units) if is_list else [units]
+
+
+def _matches(root: nn.Module, unit: Any) -> list[nn.Module]:
+    if isinstance(unit, type) and issubclass(unit, nn.Module):
+        return [module for module in root.modules() if isinstance(module, unit)]
+    if isinstance(unit, nn.Module):
+        plain = unwrap(unit)
+        return [module for module in root.modules() if module is plain]
+    raise TypeError(
+        f"units must be modules, classes of modules or a number of elements, not {unit!r}"
+    )
+
+
+def among(root: nn.Module, units: Units) -> Units:
+    """Without those that this model lacks, since a job's units are for all its models."""
+    if units is None or isinstance(units, int):
+        return units
+    return [unit for unit in _listed(units) if _matches(root, unit)]
+
+
 def _chosen(root: nn.Module, units: Any) -> list[nn.Module]:
     if units is None:
         return list(_blocks(root))
-    is_list = isinstance(units, Iterable) and not isinstance(units, nn.Module | type | str)
-    if isinstance(units, nn.ModuleList | nn.ModuleDict | nn.Sequential):
-        units, is_list = units.children(), True
-    modules, chosen = list(root.modules()), []
-    for unit in units if is_list else [units]:
-        if isinstance(unit, type) and issubclass(unit, nn.Module):
-            found = [module for module in modules if isinstance(module, unit)]
-        elif isinstance(unit, nn.Module):
-            found = [module for module in modules if module is unwrap(unit)]
-        else:
-            raise TypeError(
-                f"units must be modules, classes of modules or a number of elements, not {unit!r}"
-            )
+    chosen = []
+    for unit in _listed(units):
+        found = _matches(root, unit)
         name = (unit if isinstance(unit, type) else type(unit)).__name__
         if not found:
             raise ValueError(f"units: the model has no such {name}")

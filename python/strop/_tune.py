@@ -12,11 +12,14 @@ from strop import _choice, _gate, _private
 from strop._compile import CompiledCall
 from strop._inspect import Subject
 from strop._progress import progress_bar
+from strop._spread import spreads
 from strop._tuner import Metric, Tuner
 from strop._tuning import Tuning
 from strop._tuning_backends import OWN, PEERS, Backend, backend_named, register_backend
+from strop._whole import gathered
 
 _OBJECTIVES = ("latency", "throughput", "first")
+_IN_PLACE = ("eager", "strop")
 
 
 @contextlib.contextmanager
@@ -35,6 +38,21 @@ def _uncompiled_unless_stopped(parts: list[nn.Module]) -> Iterator[None]:
     for module, earlier in hooks.items():
         if isinstance(hook := _private.call_hook(module), CompiledCall):
             hook.inherit(earlier)
+
+
+@contextlib.contextmanager
+def _whole(subject: Subject, names: list[str] | None) -> Iterator[list[str] | None]:
+    """Gathers what is sharded. Gives the backends that are left, since no copy of it would last."""
+    roots = {spread.root() for spread in spreads if spread.shards}
+    with contextlib.ExitStack() as stack:
+        for module in (x for x in subject.paths if x in roots):
+            if others := [name for name in names or () if name not in _IN_PLACE]:
+                raise ValueError(
+                    f"{others[0]} needs a copy of the weights, so it cannot run a sharded model"
+                )
+            stack.enter_context(gathered(module))
+            names = names or list(_IN_PLACE)
+        yield names
 
 
 def _names_of(backends: Any) -> list[str] | None:
@@ -85,6 +103,7 @@ def tune(
     )
     with (
         Subject(model, data, "tune") as subject,
+        _whole(subject, names) as names,
         progress_bar(total=min(budget_s, 1e9), bar_format=form) as bar,
     ):
 

@@ -299,23 +299,26 @@ class Tuner:
         self, part: nn.Module, hooks: list[CompiledCall | None], seconds: float
     ) -> list[list[float]]:
         """Only the part's own time counts, so the rest of the model adds no noise."""
+        watch = _private.Stopwatch(part)
 
         def passes(calls: list[Any]) -> list[float]:
             times: list[float] = []
             end = time.perf_counter() + _LEAST_TURN
             while not times or time.perf_counter() < end:
-                with _private.timing_calls(part) as spent:
-                    for call in calls:
-                        self._subject.run(call)
-                times.append(sum(spent) / len(calls))
+                watch.seconds = 0
+                for call in calls:
+                    self._subject.run(call)
+                times.append(watch.seconds / len(calls))
             return times
 
         def turn(index: int) -> float:
-            with _installed(part, hooks[index]):
-                passes(self._timed[:1])  # The last turn has left the caches and threads its way.
-                return statistics.median(passes(self._timed))
+            watch.hook = hooks[index]
+            passes(self._timed[:1])  # The last turn has left the caches and threads its way.
+            return statistics.median(passes(self._timed))
 
-        return native.race(len(hooks), turn, seconds)
+        # The module is written to only once, since each write costs the engine its shortcuts.
+        with _installed(part, watch):
+            return native.race(len(hooks), turn, seconds)
 
     def tune(self, part: nn.Module, seconds: float) -> bool:
         """Says whether the part could be captured."""
@@ -381,7 +384,7 @@ class Tuner:
 
 
 @contextlib.contextmanager
-def _installed(part: nn.Module, hook: CompiledCall | None) -> Iterator[None]:
+def _installed(part: nn.Module, hook: Callable[..., Any] | None) -> Iterator[None]:
     before = _private.call_hook(part)
     _private.set_call_hook(part, hook)
     try:

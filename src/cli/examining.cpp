@@ -93,7 +93,13 @@ void add_program(const store::Reader& file, bool with_nodes, Answer& answer) {
   answer.text += "\nInputs:\n";
   for (size_t i = 0; i < general.inputs().size(); ++i) {
     const Value& value = *general.inputs()[i]->value;
-    json["inputs"][package.interface.inputs[i]] = str(value.dtype(), value.sizes());
+    Json sizes = Json::array();
+    for (const Expr& size : value.sizes()) {
+      const auto fixed = size.constant();
+      sizes.push_back(fixed ? Json(*fixed) : Json());
+    }
+    json["inputs"][package.interface.inputs[i]] = {{"dtype", name_of(value.dtype())},
+                                                   {"sizes", sizes}};
     answer.text += str("  ", package.interface.inputs[i], ": ", value.dtype(), value.sizes(), '\n');
   }
   answer.text += str("Outputs: ", package.interface.outputs,

@@ -79,6 +79,7 @@ def test_each_command_and_exit_code(tmp_path):
     assert "tied to embed.weight" in command("inspect", path)[0]
     facts = json.loads(command("inspect", path, "--json", "--program")[0])
     assert facts["tensors"][0] == {"name": "low", "dtype": "float32", "sizes": [9], "bytes": 36}
+    assert facts["program"]["inputs"] == {"ids": {"dtype": "int64", "sizes": [None, None]}}
     assert "gather(" in facts["program"]["programs"][0]["text"]
     timing = command("bench", path, "--seconds", "0", "--callers", "2", "--threads", "2", "--json")
     assert json.loads(timing[0])["calls"] == 2

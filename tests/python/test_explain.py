@@ -6,7 +6,7 @@ from torch import nn
 
 import strop
 from nets import Net, image, warmed
-from oracle import Function
+from oracle import Function, assert_same, eagerly
 
 
 def test_a_plain_module_has_an_empty_report():
@@ -55,3 +55,46 @@ def test_times_modules_and_ops_and_writes_a_trace(tmp_path):
 def test_a_trace_needs_timed_calls(tmp_path):
     with pytest.raises(ValueError, match="data="):
         strop.explain(warmed()).write_trace(tmp_path / "trace.json")
+
+
+class Ring(nn.Module):
+    """Its buffer is filled by the first call, and its parent counts where to write."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("slots", torch.zeros(4))
+
+    def forward(self, x, place):
+        if not hasattr(self, "is_ready"):
+            self.slots.fill_(1)
+            self.is_ready = True
+        self.slots[place] += x.sum()
+        return self.slots * 2
+
+
+class Rescaling(nn.Linear):
+    is_halved = False
+
+    def forward(self, x):
+        if not self.is_halved:
+            self.weight.div_(2)
+            self.is_halved = True
+        return super().forward(x)
+
+
+class Stateful(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.place, self.ring, self.head = 0, Ring(), Rescaling(4, 2)
+
+    def forward(self, x):
+        self.place = (self.place + 1) % 4
+        return self.head(self.ring(x, self.place))
+
+
+@pytest.mark.parametrize("trial", [lambda m, data: strop.explain(m, data=data), strop.inspect])
+def test_trial_calls_leave_buffers_and_their_attributes_in_step(trial):
+    model, x = Stateful(), torch.randn(3)
+    expected = eagerly(model, x)
+    trial(model, [x])
+    assert_same(model(x), expected)

@@ -1,6 +1,7 @@
 """`strop.Job`, against one plain process that sees the whole batch."""
 
 import inspect
+import itertools
 import os
 import random
 from pathlib import Path
@@ -392,3 +393,21 @@ def test_the_methods_have_fabrics_signatures():
 def test_bad_options_are_refused(options, message):
     with pytest.raises(ValueError, match=message):
         strop.Job(**options)
+
+
+def test_a_job_s_units_are_for_all_its_models():
+    job = strop.Job("shard", units={Block, nn.Conv1d})
+    for model in (nn.Sequential(Block()), nn.Sequential(nn.Conv1d(2, 2, 1))):
+        assert strop.parameter_names(job.setup(model)[0])
+
+
+def test_a_loader_takes_an_epoch_and_an_endless_sampler():
+    job, data = strop.Job("single"), list(range(20))
+    loader = job.setup_dataloaders(DataLoader(data, 20, shuffle=True))
+    orders = []
+    for epoch in (3, 4, 3):
+        loader.sampler.set_epoch(epoch)
+        orders += [x.tolist() for x in loader]
+    assert orders[0] == orders[2] != orders[1]
+    endless = job.setup_dataloaders(DataLoader(data, 3000, sampler=itertools.cycle(data)))
+    assert torch.cat(list(itertools.islice(endless, 3))).tolist() == data * 450

@@ -459,3 +459,28 @@ def test_empty_init_keeps_given_weights():
         own.weight = nn.Parameter(torch.eye(3))
     assert torch.equal(given.weight, table) and torch.equal(own.weight, torch.eye(3))
     assert own.bias.is_meta
+
+
+def test_a_sharded_model_is_exported_and_tuned(tmp_path):
+    def make():
+        return nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 2))
+
+    def body(rank):
+        model, x = strop.shard(seeded(make), nn.Linear), torch.ones(3, 4)
+        strop.export(model, x, tmp_path / "a", dynamic_shapes=(None,))
+        assert strop.tune(model, [x, -x], backends="strop").choices == {"": "strop"}
+        for each in (strop.open(tmp_path / "a"), model):
+            torch.testing.assert_close(each(x), seeded(make)(x))
+        with pytest.raises(ValueError, match="cannot run a sharded model"):
+            strop.tune(model, [x], backends="strop-int8")
+
+    on_ranks(2, body)
+
+
+def test_an_initialiser_may_take_no_module():
+    class Ones(nn.Sequential):
+        def _init_weights(self):
+            nn.init.ones_(self[0].weight)
+
+    model = strop.shard(Ones(nn.Linear(2, 2, device="meta")))
+    assert model[0].weight.tolist() == [[1, 1], [1, 1]]

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import strop
-from oracle import assert_same, check_step
+from oracle import Function, assert_same, check_step
 from states import Net, assert_equal_states
 
 
@@ -231,7 +231,7 @@ def test_objectives():
     first = strop.tune(
         model, [torch.randn(1, 8)] * 2, backends=["strop", later], objective="first", budget_s=60
     )
-    assert (first.choices, later.calls) == ({"": "strop"}, 0)
+    assert (first.choices, later.calls) == ({"": "strop"}, 0), first
 
     def slow_when_large(x):
         time.sleep(0.002 if len(x) <= 4 else 0.3)
@@ -312,7 +312,7 @@ class Slow(torch.nn.Linear):
     def forward(self, x, *, scale):
         return super().forward(x).relu() * scale
 model, x = Slow(512, 512), torch.randn(256, 512)
-with torch.no_grad():
+with torch.set_grad_enabled(len(sys.argv) > 2):
     expected, start = model(x, scale=2), time.time()
     while time.time() < start + 1.5:
         torch.testing.assert_close(model(x, scale=2), expected, atol=1e-3, rtol=1e-3)
@@ -325,13 +325,14 @@ print(__name__, sys.argv[1:], strop.explain(model).engine_calls > 0)
 )
 def test_a_script_runs_unchanged(tmp_path, flags):
     (tmp_path / "serve.py").write_text(SCRIPT)
+    arguments = ["--tune"] if flags else ["--tune", "with gradients"]
     done = subprocess.run(
-        [sys.executable, "-m", "strop", *flags, tmp_path / "serve.py", "--tune"],
+        [sys.executable, "-m", "strop", *flags, tmp_path / "serve.py", *arguments],
         capture_output=True,
         text=True,
         check=True,
     )
-    assert done.stdout.startswith("__main__ ['--tune']")
+    assert done.stdout.startswith(f"__main__ {arguments}")
     assert "tuned Slow" in done.stderr if flags else done.stdout.endswith("True\n")
 
 
@@ -355,10 +356,15 @@ def test_another_backend_never_hides_a_bad_id():
             module.body.recompile()
             return module
 
-    model, data = mlp(), ids()
+    def shifted(x):
+        x = x.clone()
+        x.sub_(1)
+        return x
+
+    model, data = nn.Sequential(Function(shifted), mlp()), [x + 1 for x in ids()]
     assert strop.tune(model, data, backends=Wrapping()).choices == {"": "wrapping"}
     with pytest.raises(IndexError):
-        model(-1 - data[1])
+        model(0 * data[1])
     assert error(model, data[1]) < 1e-5
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 from unittest import mock
@@ -56,25 +56,21 @@ def set_default_call_hook(function: Callable[[nn.Module, Any, Any], Any]) -> Non
     nn.Module._compiled_call_impl = hook
 
 
-@contextlib.contextmanager
-def timing_calls(module: nn.Module) -> Iterator[list[float]]:
-    """Gives the seconds of each call of the module, through whatever hook it has."""
-    spent: list[float] = []
-    hook = call_hook(module)
+class Stopwatch:
+    """A call hook that times each call of its module, through `hook` if there is one."""
 
-    def timed(*args: Any, **kwargs: Any) -> Any:
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+        self.hook: Callable[..., Any] | None = None
+        self.seconds = 0.0
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
         start = time.perf_counter()
-        result = (hook or module._call_impl)(*args, **kwargs)
+        result = (self.hook or self._module._call_impl)(*args, **kwargs)
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
-        spent.append(time.perf_counter() - start)
+        self.seconds += time.perf_counter() - start
         return result
-
-    set_call_hook(module, timed)
-    try:
-        yield spent
-    finally:
-        set_call_hook(module, hook)
 
 
 _CALLER = nn.Module._wrapped_call_impl.__code__
@@ -90,3 +86,9 @@ def without_torch_compile(module: nn.Module) -> nn.Module:
     """What `torch.compile` wrapped to make this module, or else the module."""
     is_wrapper = isinstance(module, torch._dynamo.eval_frame.OptimizedModule)
     return module.get_submodule("_orig_mod") if is_wrapper else module
+
+
+def may_be_computed_again() -> bool:
+    """Whether a checkpoint, or a backward pass that repeats one, may be making this call."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks is not None or torch._C._current_graph_task_id() != -1

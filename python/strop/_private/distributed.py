@@ -1,6 +1,7 @@
 """Process groups, and the methods of a module that sharding stands in for."""
 
 import functools
+import inspect
 import weakref
 from collections.abc import Callable
 from types import FunctionType
@@ -55,13 +56,25 @@ def has_own_saving(module: nn.Module) -> bool:
     )
 
 
+def _method_that_takes(module: nn.Module, name: str, *args: Any) -> Callable[..., object] | None:
+    if not hasattr(module, name):
+        return None
+    method: Callable[..., object] = getattr(module, name)
+    try:
+        inspect.signature(method).bind(*args)
+    except TypeError:
+        return None
+    return method
+
+
 def own_initialiser(module: nn.Module) -> Callable[[], object] | None:
-    return getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
+    found = getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
+    return found or _method_that_takes(module, "_init_weights")
 
 
 def initialiser_of_parts(module: nn.Module) -> Callable[[nn.Module], object] | None:
     """As Hugging Face's and timm's models have."""
-    return getattr(module, "_init_weights", None)
+    return _method_that_takes(module, "_init_weights", module)
 
 
 def is_running_norm(module: nn.Module) -> bool:

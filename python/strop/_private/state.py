@@ -37,6 +37,11 @@ def own_tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
     return [(name, tensor) for name, tensor in named if tensor is not None]
 
 
+def parameter_versions(model: nn.Module) -> list[int]:
+    known = (x for x in model.parameters() if not nn.parameter.is_lazy(x) and not x.is_inference())
+    return [x._version for x in known]
+
+
 def is_persistent(module: nn.Module, name: str) -> bool:
     return name not in module._non_persistent_buffers_set
 
