@@ -4,8 +4,9 @@ LLVM ?= 22
 FUZZ ?= -seed=1 -runs=500
 MARKS ?= not thorough
 WERROR ?= $(if $(CI),ON,OFF)
-# Compiling a folder as one file is quicker from scratch, and slower after an edit.
-UNITY ?= $(if $(CI),ON,OFF)
+# Compiling a folder as one file is quicker from scratch, and is what CI checks. OFF is quicker
+# after an edit.
+UNITY ?= ON
 BIN := $(CURDIR)/.venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 PACKAGES := g++ cmake ninja-build ccache git python3-dev python3-venv libhwy-dev libgtest-dev \

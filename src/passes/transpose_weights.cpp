@@ -2,6 +2,7 @@
 // rows and weights that come from memory, a copy laid out as nn.Linear's is half as fast again.
 #include "passes/transpose_weights.h"
 
+#include <algorithm>
 #include <set>
 
 #include "base/memory.h"

@@ -1,4 +1,6 @@
 // Ops that return views of their operand.
+#include <algorithm>
+
 #include "passes/lower/lowering.h"
 
 namespace strop::lowering {
