@@ -12,6 +12,9 @@ HWY_BEFORE_NAMESPACE();
 namespace strop::kernels::HWY_NAMESPACE {
 namespace {
 
+template <int64_t kCount>
+using Count = std::integral_constant<int64_t, kCount>;
+
 /// Folds every window of one row of the result: `step(total, value, offset of the tap's filter,
 /// n)`.
 template <class Step, class Finish>
@@ -20,35 +23,51 @@ HWY_INLINE void fold_row(const Window w, int64_t line, const float* in, float* o
   const int64_t oy = line % w.y.out;
   const Taps down(w.y, oy);
   const float* image = in + line / w.y.out * w.y.in * w.x.in * w.channels;
-  for (int64_t ox = 0; ox < w.x.out; ++ox) {
-    const Taps across(w.x, ox);
-    float* to = out + (line * w.x.out + ox) * w.channels;
-    const auto fold = [&](int64_t c, int64_t n,
-                          auto count) __attribute__((always_inline)) HWY_ATTR {
-      V totals[count.value];
-      for (V& total : totals) total = splat(start);
-      for (int64_t ky = down.begin; ky < down.end; ++ky) {
-        for (int64_t kx = across.begin; kx < across.end; ++kx) {
-          const float* from =
-              image + (w.y.position(oy, ky) * w.x.in + w.x.position(ox, kx)) * w.channels + c;
-          const int64_t tap = (ky * w.x.size + kx) * w.channels + c;
-#pragma GCC unroll 4
-          for (int64_t v = 0; v < count.value; ++v) {
-            totals[v] = step(totals[v], load(from + v * kLanes, n), tap + v * kLanes, n);
-          }
+  const int64_t apart = w.x.stride * w.channels;
+  const auto fold = [&](int64_t ox, Taps across, auto pixels, int64_t c, int64_t n,
+                        auto vectors) __attribute__((always_inline)) HWY_ATTR {
+    constexpr int64_t kCount = pixels.value * vectors.value;
+    V totals[kCount];
+#pragma GCC unroll 8
+    for (V& total : totals) total = splat(start);
+    for (int64_t ky = down.begin; ky < down.end; ++ky) {
+      for (int64_t kx = across.begin; kx < across.end; ++kx) {
+        const float* from =
+            image + (w.y.position(oy, ky) * w.x.in + w.x.position(ox, kx)) * w.channels + c;
+        const int64_t tap = (ky * w.x.size + kx) * w.channels + c;
+#pragma GCC unroll 8
+        for (int64_t i = 0; i < kCount; ++i) {
+          const int64_t at = i / pixels.value * kLanes;
+          totals[i] = step(totals[i], load(from + i % pixels.value * apart + at, n), tap + at, n);
         }
       }
-#pragma GCC unroll 4
-      for (int64_t v = 0; v < count.value; ++v) {
-        store(finish(totals[v], oy, ox, down, across), to + c + v * kLanes, n);
-      }
-    };
+    }
+    float* to = out + (line * w.x.out + ox) * w.channels + c;
+#pragma GCC unroll 8
+    for (int64_t i = 0; i < kCount; ++i) {
+      const int64_t pixel = i % pixels.value;
+      store(finish(totals[i], oy, ox + pixel, down, across),
+            to + pixel * w.channels + i / pixels.value * kLanes, n);
+    }
+  };
+  const auto fold_channels = [&](int64_t ox, Taps across, auto pixels,
+                                 auto vectors) __attribute__((always_inline)) HWY_ATTR {
     int64_t c = 0;
-    for (; c + 4 * kLanes <= w.channels; c += 4 * kLanes)
-      fold(c, kLanes, std::integral_constant<int, 4>());
-    for (; c + 2 * kLanes <= w.channels; c += 2 * kLanes)
-      fold(c, kLanes, std::integral_constant<int, 2>());
-    for (; c < w.channels; c += kLanes) fold(c, w.channels - c, std::integral_constant<int, 1>());
+    for (; c + vectors.value * kLanes <= w.channels; c += vectors.value * kLanes)
+      fold(ox, across, pixels, c, kLanes, vectors);
+    for (; c < w.channels; c += kLanes) fold(ox, across, pixels, c, w.channels - c, Count<1>());
+  };
+  // Neighbours whose windows are whole share the loading of each tap's filter.
+  constexpr int64_t kShared = 4;
+  for (int64_t ox = 0; ox < w.x.out;) {
+    const Taps across(w.x, ox);
+    const int64_t last = ox + kShared - 1;
+    if (last < w.x.out && across.begin == 0 && w.x.position(last, w.x.size - 1) < w.x.in) {
+      fold_channels(ox, across, Count<kShared>(), Count<2>());
+      ox += kShared;
+    } else {
+      fold_channels(ox++, across, Count<1>(), Count<4>());
+    }
   }
 }
 

@@ -240,7 +240,8 @@ TEST(Convolution, WinogradMatchesTheReferenceAndKeepsInfinitiesLocal) {
 }
 
 TEST(Window, DepthwiseAndPoolingMatchTheReference) {
-  for (const Window& w : {window(103, 7, 3, 2, 1, 1), window(5, 6, 2, 1, 1, 0)}) {
+  for (const Window& w : {window(103, 7, 3, 2, 1, 1), window(5, 6, 2, 1, 1, 0),
+                          window(53, 15, 3, 2, 1, 1), window(37, 14, 3, 1, 2, 2)}) {
     const Floats in = image_for(w);
     const Floats filters = random_floats(w.taps() * w.channels);
     Doubles peaks(w.pixels() * w.channels, -INFINITY);
