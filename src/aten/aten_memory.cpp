@@ -6,6 +6,7 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Context.h>
 
+#include "aten/cache_storage.h"
 #include "aten/result_memory.h"
 
 namespace strop {
@@ -30,6 +31,19 @@ std::byte* AtenMemory::allocate(int buffer, int64_t bytes) {
   slot = {c10::Storage(c10::Storage::use_byte_size_t(), bytes, result_allocator(),
                        /*resizable=*/true)};
   return static_cast<std::byte*>(slot.storage.mutable_data());
+}
+
+std::byte* AtenMemory::allocate_cache(int buffer, int64_t bytes) {
+  const Slot& slot = slots_[buffer] = {cache_storage(bytes)};
+  return static_cast<std::byte*>(const_cast<void*>(slot.storage.data()));
+}
+
+std::byte* AtenMemory::extend_cache(int buffer, int past, int64_t kept, int64_t bytes) {
+  const int64_t start = slots_[past].start;
+  c10::Storage longer = extended_storage(slots_[past].storage, start + kept, start + bytes);
+  if (!longer) return nullptr;
+  const Slot& slot = slots_[buffer] = {std::move(longer), start};
+  return static_cast<std::byte*>(const_cast<void*>(slot.storage.data())) + start;
 }
 
 kernels::Arithmetic AtenMemory::float32_products() const {

@@ -22,6 +22,8 @@ class AtenMemory final : public CallMemory {
   void resize(size_t buffers) { slots_.resize(buffers); }
 
   std::byte* allocate(int buffer, int64_t bytes) override;
+  std::byte* allocate_cache(int buffer, int64_t bytes) override;
+  std::byte* extend_cache(int buffer, int past, int64_t kept, int64_t bytes) override;
   void release(int buffer) override { slots_[buffer] = {}; }
   uint64_t draw_seed() override;
   kernels::Arithmetic float32_products() const override;

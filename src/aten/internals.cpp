@@ -90,6 +90,14 @@ void note_write(const at::Tensor& tensor) {
   if (!tensor.is_inference()) tensor.unsafeGetTensorImpl()->bump_version();
 }
 
+c10::Storage copy_on_write(const c10::Storage& storage) {
+  return cow::lazy_clone_storage(*storage.unsafeGetStorageImpl());
+}
+
+bool is_copy_on_write(const c10::Storage& storage) {
+  return cow::is_cow_data_ptr(storage.data_ptr());
+}
+
 void take_out_of_file(const at::Tensor& parameter) {
   c10::StorageImpl& storage = *parameter.storage().unsafeGetStorageImpl();
   if (storage.resizable() || cow::has_simple_data_ptr(storage) || is_borrowed(storage.data_ptr()))

@@ -16,6 +16,11 @@ bool is_plain_cpu_tensor(const at::Tensor& tensor);
 /// Tells autograd that the tensor was written to behind its back.
 void note_write(const at::Tensor& tensor);
 
+/// Another storage of the same memory. Torch copies it when either is about to be written to,
+/// unless the other has gone. Only the first call for some memory changes `storage`.
+c10::Storage copy_on_write(const c10::Storage& storage);
+bool is_copy_on_write(const c10::Storage& storage);
+
 // Callers of the rest take turns. In Python, the GIL sees to that.
 
 /// A number that changes whenever the parameter's elements may have; zero if there is no telling.

@@ -108,7 +108,8 @@ void Invocation::run() {
 void Invocation::collect_results(std::span<const Number> symbols) {
   symbols_.assign(symbols.begin(), symbols.end());
   for (const Plan::Output& output : plan_->outputs) {
-    results_.push_back(output.held ? memory_.get(*output.held) : to_ivalue(output.other, symbols));
+    results_.push_back(output.held ? memory_.get(output.held_in(symbols, window_))
+                                   : to_ivalue(output.other, symbols));
   }
   for (size_t i = 0; i < results_.size(); ++i) {
     const Plan::Output& output = plan_->outputs[i];

@@ -49,6 +49,7 @@ class Invocation {
   std::shared_ptr<Profile> profile_;
   std::vector<c10::IValue> results_;
   std::vector<Number> symbols_;
+  Held window_{};
 };
 
 }  // namespace strop

@@ -67,6 +67,12 @@ class Team::Board {
     }
   }
 
+  /// Between loops.
+  void swap_scratch(std::byte*& scratch, int64_t& stride) {
+    std::swap(scratch_, scratch);
+    std::swap(stride_, stride);
+  }
+
   void dismiss() { epoch_.store(kDismissed); }
 
  private:
@@ -125,6 +131,21 @@ void Team::gather(ThreadPool& pool, int size, std::byte* scratch, int64_t stride
     board.dismiss();
   });
   if (error) std::rethrow_exception(error);
+}
+
+void Team::with_scratch(std::byte* scratch, int64_t stride,
+                        FunctionRef<void(const Team&)> work) const {
+  Team team = *this;
+  team.scratch_ = scratch;
+  if (board_ == nullptr) return work(team);
+  board_->swap_scratch(scratch, stride);
+  try {
+    work(team);
+  } catch (...) {
+    board_->swap_scratch(scratch, stride);
+    throw;
+  }
+  board_->swap_scratch(scratch, stride);
 }
 
 void Team::parallel_for(int64_t tasks, FunctionRef<void(int64_t, const Team&)> body) const {

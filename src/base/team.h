@@ -33,6 +33,9 @@ class Team {
   static void gather(ThreadPool& pool, int size, std::byte* scratch, int64_t stride,
                      FunctionRef<void(const Team&)> work);
 
+  /// Calls `work` with the same threads and other scratch. Only the leader may.
+  void with_scratch(std::byte* scratch, int64_t stride, FunctionRef<void(const Team&)> work) const;
+
   int size() const { return size_; }
 
   /// The calling member's scratch. A loop's body overwrites it.

@@ -134,7 +134,8 @@ std::vector<Tensor> PlainRunner::run(std::span<const Tensor* const> inputs) cons
   strop::run(*plan, actuals, {memory, pool_, weights.get()}, [&](std::span<const Number> symbols) {
     for (const Plan::Output& output : plan->outputs) {
       require(!output.held || !output.held->opaque, "a result is opaque");
-      results.push_back(output.held ? memory.take(output.held->tensor, actuals)
+      Held room{};
+      results.push_back(output.held ? memory.take(output.held_in(symbols, room).tensor, actuals)
                                     : tensor_of(number_in(output.other, symbols)));
     }
   });

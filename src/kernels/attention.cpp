@@ -63,7 +63,7 @@ void keep_statistics(const Attention& p, int64_t query, float peak, float total)
   if (p.factors != nullptr) p.factors[query] = is_masked ? 0 : 1 / total;
 }
 
-/// One query, with the keys across the lanes: the decoding step.
+/// One query, with the keys across the lanes.
 void attend_row(const Attention& p, const Head& head, int64_t query, float* scores) {
   const int64_t keys = keys_to_visit(p, head, query + 1);
   float* room = scores + 2 * p.keys;
@@ -231,9 +231,12 @@ constexpr int64_t kFewestQueries = std::max<int64_t>(kLanes / 4, 1) + 1;
 /// The register tile reads keys and values in half precision from a copy: of a whole head if that
 /// stays in the cache for all its panels, and otherwise of a block at a time.
 constexpr int64_t kMostWidenedKeys = 1024;
+/// A single query has the scores of all its keys at once, so more than this go through a panel.
+constexpr int64_t kMostRowKeys = 4096;
 
 int64_t widened_floats(const Attention& p, Matrix operand, int64_t depth) {
-  const bool is_widened = operand.type != DType::f32 && p.queries >= kFewestQueries;
+  const bool is_widened =
+      operand.type != DType::f32 && (p.queries >= kFewestQueries || p.keys > kMostRowKeys);
   return is_widened ? round_up(room_floats(std::min(p.keys, kMostWidenedKeys), depth), 16) : 0;
 }
 
@@ -241,7 +244,7 @@ int64_t scratch_bytes(const Attention& p) {
   return (PanelProduct::floats(longest_side(p)) + widened_floats(p, p.k.first, p.depth) +
           widened_floats(p, p.v.first, p.value_depth) +
           std::max(QueryPanel::floats(p.depth, p.value_depth),
-                   2 * p.keys + p.depth + p.value_depth)) *
+                   2 * std::min(p.keys, kMostRowKeys) + p.depth + p.value_depth)) *
          static_cast<int64_t>(sizeof(float));
 }
 
@@ -276,7 +279,8 @@ void attend_all(const Attention& all, const Team& team) {
       head.v = product.readable(head.v, p.keys, p.value_depth, head.value_room);
     }
     for_panels(count, [&](int64_t at, int64_t width) HWY_ATTR {
-      if ((count - at >= kFewestQueries || product.uses_pairs()) && p.keys > 0)
+      if ((count - at >= kFewestQueries || product.uses_pairs() || p.keys > kMostRowKeys) &&
+          p.keys > 0)
         return QueryPanel(p, head, product, begin + at, width, scratch).run();
       for (int64_t query = at; query < count; ++query) attend_row(p, head, begin + query, scratch);
     });

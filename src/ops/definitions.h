@@ -21,7 +21,7 @@ T one_of(const Argument& given, std::initializer_list<std::pair<std::string_view
   fail("there is no kind '", given.text(), "'");
 }
 
-// What many ops have as their `results` or their `first_inner_dim`.
+// What many ops have as their `results`, their `first_inner_dim` or their `takes_loose`.
 
 inline Types like_x(const ArgumentView& arguments) { return {arguments.type("x")}; }
 inline Types floats_like_x(const ArgumentView& arguments) {
@@ -30,6 +30,7 @@ inline Types floats_like_x(const ArgumentView& arguments) {
 inline int64_t last_dim(const Node& node) { return node.result()->rank() - 1; }
 inline int64_t no_dim(const Node& node) { return node.result()->rank(); }
 inline int64_t argument_dim(const Node& node) { return node["dim"].integer(); }
+inline bool always(const Node& /*node*/) { return true; }
 
 /// The end of the schema of an op that has an `ArithmeticArgument`.
 inline std::string with_arithmetic(const std::string& start) {

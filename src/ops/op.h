@@ -42,6 +42,9 @@ struct Op {
   /// Cycles for a vector of results, if it is cheap enough to be run again in a backward pass.
   std::optional<int> cycles;
   bool takes_ragged = false;
+  /// Whether the kernel for this node reads loose tensors as they are in each call. Other nodes
+  /// that have any are planned again in each call.
+  bool (*takes_loose)(const Node&) = nullptr;
   /// Its result is kept between calls, if it follows from parameters alone.
   bool is_kept = false;
   /// Its first result may be in half precision where float32 is expected.

@@ -20,6 +20,9 @@ struct Tensor : Layout {
   DType dtype = DType::f32;
   Address address;
   bool is_ragged = false;  ///< Its size is given as 0; `Call::length` has the true one.
+  /// A size follows the length of a KV cache. It is given as in the call that was planned, and the
+  /// strides mean nothing; `Late::now` has both.
+  bool is_loose = false;
 
   /// Other elements of the same buffer, starting `offset` elements on.
   Tensor view(Layout layout, int64_t offset = 0) const {
@@ -49,6 +52,13 @@ class Late {
   virtual uint64_t draw_seed() = 0;
   /// Gives a ragged result its memory.
   virtual std::byte* allocate(const Tensor& ragged, int64_t length) = 0;
+  /// A tensor that may be loose, as it is in this call.
+  virtual const Tensor& now(const Tensor& tensor) const = 0;
+  /// The same, with the elements of its last dimension adjacent if it is loose.
+  virtual const Tensor& rows_now(const Tensor& tensor) = 0;
+  /// Gives a KV cache its memory, for `length` positions. Returns whether the first of them are
+  /// those of `past` already, which is null unless it lies as the cache does.
+  virtual bool grow(const Tensor& cache, int64_t length, const Tensor* past) = 0;
 };
 
 /// What a kernel is given when it runs.
@@ -93,6 +103,10 @@ class Planning {
   virtual Tensor allocate(DType dtype, Layout layout) = 0;
   /// Defines a ragged result, for its kernel to allocate.
   virtual Tensor ragged_result(const Value* value) = 0;
+  /// Defines a KV cache with this layout, for its kernel to grow.
+  virtual Tensor cache_result(const Value* /*value*/, const Layout& /*layout*/) {
+    fail("a cache can only grow in a call");
+  }
   /// `cycles` is a rough cost, and `scratch_bytes` what each member of the team needs.
   virtual void emit(Kernel kernel, double cycles, int64_t scratch_bytes = 0) = 0;
 

@@ -20,6 +20,7 @@ Fusions optimise(Graph& graph, Purpose purpose, bool zeroes_padding) {
     run({drop_unread_rows, zeroes_padding ? zero_padding : skip_padding, simplify,
          merge_common_subexpressions});
   }
+  if (purpose == Purpose::inference) run({grow_caches, recognise_rotations});
   run({absorb_casts, merge_common_subexpressions});
   if (purpose == Purpose::inference)
     run({keep_weight_casts, simplify, merge_common_subexpressions});

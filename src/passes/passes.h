@@ -30,6 +30,7 @@ void fold_constants(Graph& graph, Fusions& fusions);
 void merge_common_subexpressions(Graph& graph, Fusions& fusions);
 void recognise_norms(Graph& graph, Fusions& fusions);
 void recognise_attention(Graph& graph, Fusions& fusions);
+void recognise_rotations(Graph& graph, Fusions& fusions);
 void share_key_heads(Graph& graph, Fusions& fusions);
 void absorb_padding(Graph& graph, Fusions& fusions);
 void pool_embeddings(Graph& graph, Fusions& fusions);
@@ -46,6 +47,7 @@ void fuse_elementwise(Graph& graph, Fusions& fusions);
 void fuse_epilogues(Graph& graph, Fusions& fusions);
 void fuse_add_norm(Graph& graph, Fusions& fusions);
 void merge_projections(Graph& graph, Fusions& fusions);
+void grow_caches(Graph& graph, Fusions& fusions);
 void loosen_lengths(Graph& graph, Fusions& fusions);
 }  // namespace passes
 

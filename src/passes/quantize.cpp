@@ -87,7 +87,8 @@ class Quantizer {
 
   void attention(Node& node) {
     for (const char* name : {"q", "k", "v"}) {
-      if (!projected_.contains(operand(&node, name))) return;
+      const Value* x = operand(&node, name);
+      if (!projected_.contains(x) || made_by(before_views(x), "append") != nullptr) return;
     }
     graph_.set(node, "precision", "bf16");
     ++fusions_["bf16_attention"];

@@ -174,6 +174,7 @@ void bind_engine(py::module_& module) {
              });
            })
       .def("text", [](const Executable& self) { return describe(self.program().graph()); })
+      .def("plans_made", [](const Executable& self) { return self.plans().made(); })
       .def("arena_bytes", [](const Executable& self) {
         std::vector<int64_t> sizes;
         for (const auto& plan : self.plans().plans()) sizes.push_back(plan->arena_bytes);

@@ -44,6 +44,11 @@ struct ForeignCall {
   std::vector<Held> results;
 };
 
+/// The room to give a KV cache. The slack spreads the cost of moving it over many tokens.
+constexpr int64_t cache_capacity(int64_t bytes) {
+  return bytes + std::max<int64_t>(bytes / 4, 64 << 10);
+}
+
 /// Owns, for one call, everything that outlives it or that a foreign op can see.
 class CallMemory {
  public:
@@ -51,6 +56,14 @@ class CallMemory {
   /// Room for `bytes`, aligned for any element, to be held as `buffer`.
   virtual std::byte* allocate(int buffer, int64_t bytes) = 0;
   virtual void release(int buffer) = 0;
+  /// The same for a KV cache, which is likely to be extended by a later call.
+  virtual std::byte* allocate_cache(int buffer, int64_t bytes) { return allocate(buffer, bytes); }
+  /// Holds as `buffer` the `kept` bytes of the input `past`, and as many after them as make
+  /// `bytes`, if those are spare and nobody could tell that the memory is shared. Otherwise null.
+  virtual std::byte* extend_cache(int /*buffer*/, int /*past*/, int64_t /*kept*/,
+                                  int64_t /*bytes*/) {
+    return nullptr;
+  }
   /// The next number of its generator.
   virtual uint64_t draw_seed() { fail("random numbers need libtorch"); }
   /// How far products of float32 may round.

@@ -27,6 +27,7 @@ Frame::Lease Frame::take(int64_t bytes) {
 }
 
 void Frame::Return::operator()(Frame* frame) const {
+  frame->owners.clear();
   const auto lock = lock_runtime();
   pool().emplace_back(frame);
 }

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "base/memory.h"
-#include "graph/expr.h"
+#include "ops/planning.h"
 
 namespace strop {
 
@@ -27,6 +27,9 @@ class Frame {
   std::vector<std::byte*> buffers;
   std::vector<int64_t> lengths;  ///< Of the buffers that are ragged.
   std::vector<Number> symbols;
+  /// By buffer, for those that are loose. An owner is null where something else holds the memory.
+  std::vector<Tensor> loose;
+  std::vector<std::shared_ptr<std::byte>> owners;
 
  private:
   void fit(int64_t bytes);

@@ -1,6 +1,7 @@
 #include "runtime/plan.h"
 
 #include <algorithm>
+#include <set>
 #include <unordered_map>
 
 #include "graph/print.h"
@@ -53,6 +54,8 @@ class Planner final : private Planning {
         add_output(*node);
       } else if (node->is_foreign()) {
         add_foreign(*node);
+      } else if (program_.loose().is_planned_late(*node)) {
+        add_late(*node);
       } else {
         plan_node(*this, *node);
       }
@@ -77,6 +80,7 @@ class Planner final : private Planning {
     Home home;
     Lifetime life;
     bool is_output = false;
+    std::vector<int> viewed;  // The buffers of which a loose tensor may be a view.
   };
 
   std::span<const Number> symbols() const override { return plan_.symbols; }
@@ -88,6 +92,7 @@ class Planner final : private Planning {
     const auto& tensor = tensors_[value->id];
     if (!tensor) fail("%", value->id, " was never computed");
     touched_.push_back(tensor->address.buffer);
+    std::ranges::copy(buffers_[tensor->address.buffer].viewed, std::back_inserter(touched_));
     return *tensor;
   }
 
@@ -101,6 +106,13 @@ class Planner final : private Planning {
   Tensor ragged_result(const Value* value) override {
     const Tensor tensor{{{0}, {1}}, value->dtype(), {add_buffer(Home::late), 0}, true};
     record(value, tensor);
+    return tensor;
+  }
+
+  Tensor cache_result(const Value* value, const Layout& layout) override {
+    Tensor tensor{layout, value->dtype(), {add_buffer(Home::late), 0}};
+    tensor.is_loose = plan_.loose.varies(*value);
+    define(value, tensor);
     return tensor;
   }
 
@@ -129,10 +141,10 @@ class Planner final : private Planning {
     for (size_t i = 0; i < actuals.size(); ++i) {
       const Input& input = program_.graph().inputs()[i];
       const Actual& actual = actuals[i];
-      const Tensor tensor{{{actual.sizes.begin(), actual.sizes.end()},
-                           {actual.strides.begin(), actual.strides.end()}},
-                          actual.dtype,
-                          {add_buffer(Home::caller), 0}};
+      Tensor tensor{{{actual.sizes.begin(), actual.sizes.end()},
+                     {actual.strides.begin(), actual.strides.end()}},
+                    actual.dtype,
+                    {add_buffer(Home::caller), 0}};
       const bool is_left_out =
           input.value != nullptr && input.value->uses.empty() && actual.sizes.empty();
       if (input.value == nullptr || is_left_out) continue;
@@ -148,8 +160,28 @@ class Planner final : private Planning {
         fail("input '", input.name, "' is ", tensor.dtype, tensor.sizes, ", expected ",
              describe(input.value->type));
       }
+      tensor.is_loose = plan_.loose.varies(*input.value);
       record(input.value, tensor);
     }
+  }
+
+  void add_late(const Node& node) {
+    Plan::Bindings bindings;
+    for (const Value* input : node.inputs()) bindings.emplace_back(input, read(input));
+    const std::set<int> viewed(touched_.begin(), touched_.end());
+    for (const Value* value : node.results) {
+      Tensor tensor{Layout::contiguous(sizes(value)), value->dtype()};
+      tensor.is_loose = plan_.loose.varies(*value);
+      if (tensor.is_loose) {
+        tensor.address.buffer = add_buffer(Home::late);
+        buffers_.back().viewed.assign(viewed.begin(), viewed.end());
+      } else {
+        tensor = allocate(tensor.dtype, tensor);
+      }
+      record(value, tensor);
+      bindings.emplace_back(value, tensor);
+    }
+    plan_.steps.push_back({.node = &node, .bindings = std::move(bindings)});
   }
 
   Tensor copy_of(const Tensor& tensor, const Layout& layout) {
@@ -210,10 +242,19 @@ class Planner final : private Planning {
   /// output(x), for anything. A tensor may also have: `strides`, to be laid out with them;
   /// `storage`, a number that it shares with the outputs that share its memory; `is_input`, to be
   /// left where it is; and `view` = [sizes, strides, offset], for the caller to get that view of
-  /// it. With `is_saved`, it keeps whatever order it lies in.
+  /// it. With `is_saved`, it keeps whatever order it lies in. With `window` = [start, length], it
+  /// is those positions of a KV cache, where they lie.
   void add_output(const Node& node) {
     if (node["x"].get<Value*>() == nullptr) return plan_.outputs.push_back({.other = node["x"]});
     const Value* value = node["x"].value();
+    if (const Argument* window = node.find("window")) {
+      require(value->producer != nullptr && value->producer->op == "append",
+              "a result is not a cache");
+      const Tensor cache = read(value);
+      buffers_[cache.address.buffer].is_output = true;
+      const std::array range{(*window)[0].expr(), (*window)[1].expr(), value->sizes()[2]};
+      return plan_.outputs.push_back({.held = Held{false, cache}, .window = range});
+    }
     const Argument* storage = node.find("storage");
     const bool is_input = node.find("is_input") != nullptr;
     Tensor tensor;
@@ -281,8 +322,24 @@ class Planner final : private Planning {
 }  // namespace
 
 Plan::Plan(const Program& program, std::span<const Actual> inputs)
-    : symbols(bind_symbols(program.graph(), inputs)), ragged_inputs(program.ragged_inputs()) {
+    : symbols(bind_symbols(program.graph(), inputs)),
+      ragged_inputs(program.ragged_inputs()),
+      loose(program.loose()) {
   Planner(program, *this).build(inputs);
+}
+
+const Held& Plan::Output::held_in(std::span<const Number> symbols, Held& room) const {
+  if (!held) fail("a result is not a tensor");
+  if (!window) return *held;
+  const auto number = [&](size_t i) { return as_integer((*window)[i].evaluate(symbols)); };
+  const int64_t start = number(0);
+  const int64_t length = number(1);
+  require(start >= 0 && length >= 0 && length <= number(2) - start,
+          "a result reaches outside its cache");
+  room = *held;
+  room.tensor.sizes[2] = length;
+  room.tensor.address.bytes += start * room.tensor.strides[2] * size_of(room.tensor.dtype);
+  return room;
 }
 
 }  // namespace strop

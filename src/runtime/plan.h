@@ -15,10 +15,14 @@ struct Plan {
   /// Throws if the inputs do not fit the program.
   Plan(const Program& program, std::span<const Actual> inputs);
 
+  /// The operands and results of a node that is planned in each call.
+  using Bindings = std::vector<std::pair<const Value*, Tensor>>;
+
   struct Step {
     const Node* node;
-    Kernel kernel;  ///< Empty for a foreign step.
+    Kernel kernel;  ///< Empty for a step that is foreign, or planned in each call.
     std::optional<ForeignCall> foreign;
+    Bindings bindings;
     std::vector<std::pair<int, int64_t>> allocations;  ///< The call's own buffers and their bytes.
     std::vector<int> releases;
     double cycles = 0;
@@ -37,10 +41,16 @@ struct Plan {
     /// In eager, no input and no other output shares its memory. A foreign op may have returned a
     /// view where eager had a copy, so the caller checks.
     bool is_unique = false;
+    /// For a KV cache: the first of the positions to give, how many, and how many there are.
+    std::optional<std::array<Expr, 3>> window;
+
+    /// What is held, in a call that has ended with these symbols. It may be written to `room`.
+    const Held& held_in(std::span<const Number> symbols, Held& room) const;
   };
 
   std::vector<Number> symbols;
   std::span<const Program::RaggedInput> ragged_inputs;
+  const LooseLengths& loose;
   std::vector<Step> steps;
   std::vector<Output> outputs;
   int buffer_count = 0;

@@ -11,12 +11,19 @@ namespace {
 template <class Visit>
 void visit_signature(const Program& program, std::span<const Actual> inputs, const Visit& visit) {
   auto ragged = program.ragged_inputs().begin();
+  auto loose = program.loose().inputs().begin();
   for (const Actual& input : inputs) {
     visit(static_cast<int64_t>(input.dtype) | std::ssize(input.sizes) << 8 |
           static_cast<int64_t>(input.number.index()) << 16);
     if (ragged != program.ragged_inputs().end() && &input == inputs.data() + ragged->position) {
       visit(static_cast<int64_t>(is_contiguous_vector(input)));
       ++ragged;
+      continue;
+    }
+    if (loose != program.loose().inputs().end() && &input == inputs.data() + loose->position) {
+      for (size_t d = 0; d < std::min(input.sizes.size(), kMaxRank); ++d)
+        visit(loose->dims[d] ? 0 : input.sizes[d]);
+      ++loose;
       continue;
     }
     for (const int64_t size : input.sizes) visit(size);
@@ -44,12 +51,18 @@ std::shared_ptr<const Plan> PlanCache::plan_for(std::span<const Actual> inputs) 
   Entry entry{signature, std::make_shared<const Plan>(program_, inputs)};
   Entry evicted;
   const auto lock = lock_runtime();
+  ++made_;
   if (std::ranges::count(entries_, signature, &Entry::signature) > 0) return entry.plan;
   if (entries_.size() == kCapacity) {
     evicted = std::move(entries_.back());
     entries_.pop_back();
   }
   return entries_.insert(entries_.begin(), std::move(entry))->plan;
+}
+
+int64_t PlanCache::made() const {
+  const auto lock = lock_runtime();
+  return made_;
 }
 
 std::vector<std::shared_ptr<const Plan>> PlanCache::plans() const {

@@ -20,6 +20,8 @@ class PlanCache {
   std::shared_ptr<const Plan> plan_for(std::span<const Actual> inputs);
 
   std::vector<std::shared_ptr<const Plan>> plans() const;
+  /// How many it has ever made.
+  int64_t made() const;
 
  private:
   struct Entry {
@@ -29,6 +31,7 @@ class PlanCache {
 
   const Program& program_;
   std::vector<Entry> entries_;  // The latest first.
+  int64_t made_ = 0;
 };
 
 }  // namespace strop

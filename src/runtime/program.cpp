@@ -103,6 +103,7 @@ Program::Program(Graph graph, const ForeignOps& foreign) : graph_(std::move(grap
     }
   }
   std::ranges::reverse(schedule_);
+  loose_ = LooseLengths(graph_, schedule_);
 }
 
 }  // namespace strop

@@ -6,6 +6,7 @@
 
 #include "graph/graph.h"
 #include "runtime/call_memory.h"
+#include "runtime/loose_lengths.h"
 
 namespace strop {
 
@@ -41,6 +42,7 @@ class Program {
   const std::vector<Packed>& packed_constants() const { return packed_constants_; }
   /// In the order of their positions.
   const std::vector<RaggedInput>& ragged_inputs() const { return ragged_inputs_; }
+  const LooseLengths& loose() const { return loose_; }
   const ForeignOp& foreign_op(const Node& node) const { return *foreign_.at(&node); }
 
  private:
@@ -49,6 +51,7 @@ class Program {
   std::vector<Derived> derived_;
   std::vector<Packed> packed_constants_;
   std::vector<RaggedInput> ragged_inputs_;
+  LooseLengths loose_;
   std::unordered_map<const Node*, std::unique_ptr<const ForeignOp>> foreign_;
 };
 

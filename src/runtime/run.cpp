@@ -1,10 +1,10 @@
 #include "runtime/run.h"
 
 #include <algorithm>
-#include <array>
 #include <atomic>
 
 #include "runtime/frame.h"
+#include "runtime/late.h"
 
 namespace strop {
 namespace {
@@ -26,25 +26,6 @@ class Caller {
 
  private:
   static inline std::atomic<int> count_{0};
-};
-
-class LateFacts final : public Late {
- public:
-  LateFacts(Frame& frame, CallMemory& memory) : frame_(frame), memory_(memory) {}
-
-  std::span<Number> symbols() override { return frame_.symbols; }
-  int64_t length(int buffer) const override { return frame_.lengths[buffer]; }
-  uint64_t draw_seed() override { return memory_.draw_seed(); }
-  std::byte* allocate(const Tensor& ragged, int64_t length) override {
-    const int buffer = ragged.address.buffer;
-    frame_.lengths[buffer] = length;
-    return frame_.buffers[buffer] =
-               memory_.allocate(buffer, product(std::array{length, size_of(ragged.dtype)}));
-  }
-
- private:
-  Frame& frame_;
-  CallMemory& memory_;
 };
 
 void place_buffers(const Plan& plan, std::span<const Actual> inputs, const Weights* weights,
@@ -75,15 +56,18 @@ void run_step(const Plan::Step& step, const Resources& resources, Frame& frame, 
     if (step.foreign) {
       step.foreign->op->run(*step.foreign, resources.memory, frame.buffers, frame.symbols);
     } else {
-      LateFacts late(frame, resources.memory);
-      step.kernel({frame.buffers.data(), team, &late, float32_products});
+      LateFacts late(frame, resources.memory, team, float32_products);
+      step.kernel ? step.kernel(late.call()) : late.plan_and_run(step);
     }
   } catch (const OutOfMemory& error) {
     throw OutOfMemory(NodeError(step.node->path, step.node->op, error.what()).what());
   } catch (const Error& error) {
     throw NodeError(step.node->path, step.node->op, error.what());
   }
-  for (const int buffer : step.releases) resources.memory.release(buffer);
+  for (const int buffer : step.releases) {
+    resources.memory.release(buffer);
+    if (!frame.owners.empty()) frame.owners[buffer] = nullptr;
+  }
   if (resources.profile != nullptr)
     resources.profile->add(*step.node, start, Profile::Clock::now());
 }
@@ -98,17 +82,17 @@ void run(const Plan& plan, std::span<const Actual> inputs, const Resources& reso
   frame->symbols = plan.symbols;
   place_buffers(plan, inputs, resources.weights, *frame);
 
-  double ragged_cycles = 0;  // The plan could not count them.
+  double late_cycles = place_loose_inputs(plan, inputs, *frame);  // The plan could not count them.
   for (const auto& input : plan.ragged_inputs) {
     if (!inputs[input.position].sizes.empty())
-      ragged_cycles += 8 * static_cast<double>(inputs[input.position].sizes[0]);
+      late_cycles += 8 * static_cast<double>(inputs[input.position].sizes[0]);
   }
 
   const kernels::Arithmetic float32_products = resources.memory.float32_products();
   // A foreign op needs the pool for itself, so a team lasts for one stretch of native steps.
   for (auto step = plan.steps.begin(); step != plan.steps.end();) {
     auto end = step + 1;
-    double cycles = step->foreign ? 0 : step->cycles + ragged_cycles;
+    double cycles = step->foreign ? 0 : step->cycles + late_cycles;
     for (; !step->foreign && end != plan.steps.end() && !end->foreign; ++end) cycles += end->cycles;
     Team::gather(resources.pool, cycles >= kCyclesForThreads ? threads : 1,
                  frame->memory() + plan.arena_bytes, plan.scratch_bytes, [&](const Team& team) {

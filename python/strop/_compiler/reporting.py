@@ -63,6 +63,8 @@ class Report:
     """The share of the programs' nodes, views aside, that torch runs. With no program it is 1."""
     instruction_set: str = ""
     """What the kernels use on this processor, as in "AVX-512 with AMX and VNNI"."""
+    plans: int = 0
+    """How often a program was planned for new sizes."""
     _events: list[dict[str, Any]] = field(default_factory=list, init=False)
 
     def write_trace(self, path: str | os.PathLike[str]) -> None:
@@ -185,6 +187,7 @@ def explain(model: nn.Module, *, data: Iterable[Any] | None = None) -> Report:
         for executable in cache.executables():
             report.programs.append(executable.text())
             report.arena_bytes = max([report.arena_bytes, *executable.arena_bytes()])
+            report.plans += executable.plans_made()
             kernels += executable.kernel_count()
             fusions.update(executable.fusions())
             for op, path, reason in executable.foreign_nodes():

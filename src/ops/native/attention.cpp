@@ -1,5 +1,6 @@
 // Attention and its gradient.
 #include "kernels/attention_gradient.h"
+#include "kernels/attention_step.h"
 #include "ops/arithmetic.h"
 #include "ops/definitions.h"
 #include "ops/native/dropout.h"
@@ -19,6 +20,7 @@ kernels::Heads heads_of(const Call& call, const Tensor& t) {
 struct Operands {
   Operands(Planning& p, const Node& node)
       : arithmetic(node),
+        zero_masked_rows(node["zero_masked_rows"].flag()),
         q(read(p, node["q"])),
         k(read(p, node["k"])),
         v(read(p, node["v"])),
@@ -31,14 +33,15 @@ struct Operands {
               .value_depth = v.sizes[3],
               .scale = static_cast<float>(as_real(node["scale"].expr().evaluate(p.symbols()))),
               .causal = node["causal"].flag(),
-              .zero_masked_rows = node["zero_masked_rows"].flag() || k.sizes[2] == 0} {
+              .zero_masked_rows = zero_masked_rows || k.sizes[2] == 0} {
     k.expect_real({sizes.batch, sizes.key_heads, sizes.keys, sizes.depth});
     v.expect_real({sizes.batch, sizes.key_heads, sizes.keys, sizes.value_depth});
     require(sizes.key_heads > 0 ? sizes.heads % sizes.key_heads == 0 : sizes.heads == 0,
             sizes.heads, " heads cannot share ", sizes.key_heads, " key heads");
     if (!node["mask"].none()) {
       mask = p.read(node["mask"]).expect(DType::f32);
-      mask = mask.view(mask.broadcast_to(each_query(sizes.keys)));
+      const Layout spread = mask.broadcast_to(each_query(sizes.keys));
+      if (!mask.is_loose) mask = mask.view(spread);
     }
     if (node.find("seed") != nullptr) dropout = {p, node};
     sizes.k.first.type = k.dtype;
@@ -46,7 +49,8 @@ struct Operands {
   }
 
   Tensor read(Planning& p, const Argument& argument) const {
-    return p.with_rows(arithmetic.operand(p, p.read(argument).expect_real(4)));
+    const Tensor x = p.read(argument).expect_real(4);
+    return x.is_loose ? x : p.with_rows(arithmetic.operand(p, x));
   }
 
   Dims each_query() const { return {sizes.batch, sizes.heads, sizes.queries}; }
@@ -60,9 +64,13 @@ struct Operands {
   kernels::Attention placed(const Call& call) const {
     kernels::Attention problem = sizes;
     problem.q = heads_of(call, q);
-    problem.k = heads_of(call, k);
-    problem.v = heads_of(call, v);
-    problem.mask = heads_of(call, mask);
+    if (is_loose()) {
+      follow_lengths(call, problem);
+    } else {
+      problem.k = heads_of(call, k);
+      problem.v = heads_of(call, v);
+      problem.mask = heads_of(call, mask);
+    }
     problem.out = heads_of(call, out);
     problem.dropout = dropout.of(call);
     problem.arithmetic = arithmetic.of(call);
@@ -71,12 +79,42 @@ struct Operands {
     return problem;
   }
 
+  bool is_loose() const { return k.is_loose || v.is_loose || mask.is_loose; }
+
+  /// For operands that may be loose.
+  void follow_lengths(const Call& call, kernels::Attention& problem) const {
+    const Tensor& keys = call.late->rows_now(k);
+    const Tensor& values = call.late->rows_now(v);
+    problem.keys = keys.sizes[2];
+    require(values.sizes[2] == problem.keys, "found ", problem.keys, " keys and ", values.sizes[2],
+            " values");
+    problem.zero_masked_rows = zero_masked_rows || problem.keys == 0;
+    problem.k = heads_of(call, keys);
+    problem.v = heads_of(call, values);
+    if (mask.address.buffer < 0) return;
+    const Tensor& bias = call.late->now(mask);
+    const std::array wanted{sizes.batch, sizes.heads, sizes.queries, problem.keys};
+    std::array<int64_t, 4> strides{};
+    for (size_t d = 0, to = 4 - bias.rank(); d < bias.rank(); ++d, ++to) {
+      require(bias.sizes[d] == 1 || bias.sizes[d] == wanted[to], "a mask of ", bias.sizes,
+              " does not fit ", problem.keys, " keys");
+      strides[to] = bias.sizes[d] == 1 ? 0 : bias.strides[d];
+    }
+    problem.mask = {{call.at<float>(bias.address), strides[2], strides[3]}, strides[0], strides[1]};
+  }
+
   ArithmeticArgument arithmetic;
+  bool zero_masked_rows;
   Tensor q, k, v, mask, out;
   kernels::Attention sizes;
   DropoutArguments dropout;
   std::array<Address, 2> statistics;
 };
+
+bool is_plain(const Node& node) {
+  return node.results.size() == 1 && node.find("seed") == nullptr &&
+         node.find("spans") == nullptr && node.find("precision") == nullptr;
+}
 
 /// attention(..., spans): any further results are the shifts and the factors of kernels::Attention.
 void attend(Planning& p, const Node& node) {
@@ -94,13 +132,24 @@ void attend(Planning& p, const Node& node) {
   for (size_t i = 1; i < node.results.size(); ++i)
     in.statistics[i - 1] = p.result(node.results[i]).expect(DType::f32, in.each_query()).address;
   if (in.out.count() == 0 && node.results.size() == 1) return;
+  kernels::Attention longest = in.sizes;
+  if (in.is_loose()) longest.keys = kMaxElements;
+  if (is_plain(node) && kernels::is_step(in.sizes)) {
+    const Address partials =
+        p.allocate(DType::f32, Layout::contiguous({kernels::step_partial_floats(longest)})).address;
+    return p.emit(
+        [in, partials](const Call& call) {
+          kernels::attend_step(in.placed(call), call.at<float>(partials), call.team);
+        },
+        in.cycles(), kernels::step_scratch_bytes(in.sizes));
+  }
   p.emit(
       [in, spans](const Call& call) {
         kernels::Attention problem = in.placed(call);
         problem.spans = spans.of(call, problem.batch, problem.keys);
         kernels::attend(problem, call.team);
       },
-      in.cycles(), kernels::attention_scratch_bytes(in.sizes));
+      in.cycles(), kernels::attention_scratch_bytes(longest));
 }
 
 /// attention_gradient(..., grad, out, statistics): of q, k and v. The last two are what `attention`
@@ -149,6 +198,7 @@ Definitions attention() {
                "bool zero_masked_rows, [Tensor seed], [number rate], [Tensor spans]"),
            .plan = attend,
            .results = attention_results,
+           .takes_loose = is_plain,
            .writes_half = true},
           {.schema = with_arithmetic(
                "attention_gradient(Real q, Real k, Real v, Tensor? mask, number scale, bool "

@@ -28,7 +28,9 @@ void check(Planning& p, const Node& node) {
 }  // namespace
 
 Definitions checks() {
-  return {{.schema = "check(number condition, str message, [number? found])", .plan = check}};
+  return {{.schema = "check(number condition, str message, [number? found])",
+           .plan = check,
+           .takes_loose = always}};
 }
 
 }  // namespace ops

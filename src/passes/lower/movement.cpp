@@ -35,6 +35,10 @@ Results join(Lowering& l) {
     }
     parts.push_back(l.cast(part, l.dtype()));
   }
+  // The first step of a KV cache, for grow_caches.cpp to find.
+  if (l.purpose == Purpose::inference && parts.size() == 1 && l.sizes().size() == 4 && dim == 2 &&
+      l["tensors"].list().size() == 2)
+    return l.make("concat", {{"parts", parts}, {"dim", dim}});
   return parts.empty() ? l.expand(l.scalar(l.dtype(), 0), l.sizes()) : l.concat(parts, dim);
 }
 
