@@ -3,8 +3,10 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <span>
 #include <stdexcept>
 #include <string>
@@ -144,6 +146,89 @@ class STROP_API Model {
   explicit Model(std::shared_ptr<const Runner> runner) : runner_(std::move(runner)) {}
 
   std::shared_ptr<const Runner> runner_;
+};
+
+/// How tokens are chosen. The names and meanings are those of Transformers.
+struct GenerationSettings {
+  /// Without it, generation goes on to the length that the model was exported with.
+  std::optional<int64_t> max_new_tokens;
+  int64_t min_new_tokens = 0;  ///< No stop id is chosen before this many.
+  bool do_sample = false;      ///< Otherwise it is greedy, and the next four are not used.
+  double temperature = 1;
+  int64_t top_k = 0;  ///< 0 keeps all the tokens.
+  double top_p = 1;
+  std::optional<uint64_t> seed;  ///< Without it, each call draws its own.
+  double repetition_penalty = 1;
+  std::vector<int64_t> stop_ids;
+};
+
+struct Generated {
+  enum class End : uint8_t {
+    stop_id,  ///< It is the last of the ids.
+    length,   ///< The limit in the settings, or the model's own.
+    cancelled,
+  };
+  std::vector<int64_t> ids;  ///< The new ones.
+  End end;
+};
+
+/// Is given each new id as it is chosen, and returns whether to go on. What it throws reaches the
+/// caller of `generate`.
+using OnToken = std::function<bool(int64_t)>;
+
+class Decoder;
+class Sequence;
+
+/// One sequence and its KV cache. It serves one call at a time, and may outlive its `Generator`.
+class STROP_API Conversation {
+ public:
+  Conversation(Conversation&&) noexcept;
+  Conversation& operator=(Conversation&&) noexcept;
+  ~Conversation();
+
+  /// Adds `ids`, which may be none, and continues from there. Earlier turns are not computed again.
+  /// If the ids or the settings are refused, the conversation stays as it was.
+  Generated generate(std::span<const int64_t> ids, const GenerationSettings& settings,
+                     const OnToken& on_token = {});
+  /// All that it has been given and has generated, after any ids that a decoder starts with.
+  const std::vector<int64_t>& ids() const;
+
+ private:
+  friend class Generator;
+  explicit Conversation(std::unique_ptr<Sequence> sequence);
+
+  std::unique_ptr<Sequence> sequence_;
+};
+
+/// A file from `strop.export(..., generate=True)`. Copies share it, and any number of threads can
+/// generate at once, on one copy of the weights.
+class STROP_API Generator {
+ public:
+  /// As `Model::open`.
+  static Generator open(const std::filesystem::path& path, const Options& options = {});
+
+  /// Those of the model's `generation_config`.
+  const GenerationSettings& settings() const;
+  int64_t vocabulary_size() const;
+  /// The most ids that a conversation can hold; 0 if the model sets no limit.
+  int64_t max_length() const;
+  /// What its encoder takes, if it has one.
+  const std::optional<InputInfo>& source() const;
+
+  /// Continues a prompt; or with an encoder, answers it.
+  Generated generate(std::span<const int64_t> ids, const GenerationSettings& settings,
+                     const OnToken& on_token = {}) const;
+
+  /// For a model with no encoder.
+  Conversation start() const;
+  /// Runs the encoder on one sequence of ids, or of features such as audio's.
+  Conversation start(const Tensor& source) const;
+
+ private:
+  friend class Decoder;
+  explicit Generator(std::shared_ptr<const Decoder> decoder) : decoder_(std::move(decoder)) {}
+
+  std::shared_ptr<const Decoder> decoder_;
 };
 
 }  // namespace strop::engine

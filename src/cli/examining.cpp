@@ -6,6 +6,7 @@
 
 #include "base/dotted_path.h"
 #include "cli/commands.h"
+#include "engine/decoder.h"
 #include "engine/own_pool.h"
 #include "engine/package.h"
 #include "graph/print.h"
@@ -74,6 +75,10 @@ bool is_trainable(const store::Reader& file) {
   return file.header().metadata.contains(engine::Package::kTrainKey);
 }
 
+bool generates(const store::Reader& file) {
+  return file.header().metadata.contains(engine::Package::kGenerationKey);
+}
+
 void check_programs(const store::Reader& file, const std::string& key) {
   const auto check = [](Graph& graph) {
     Program(std::move(graph), [](const Node&) { return nullptr; });
@@ -90,7 +95,8 @@ void add_program(const store::Reader& file, bool with_nodes, Answer& answer) {
   json = {{"inputs", Json::object()},
           {"outputs", package.interface.outputs},
           {"torch_ops", package.torch_ops()},
-          {"trainable", is_trainable(file)}};
+          {"trainable", is_trainable(file)},
+          {"generates", generates(file)}};
   const engine::Variant general(package.programs.back().graph, package.programs.back().sources);
   answer.text += "\nInputs:\n";
   for (size_t i = 0; i < general.inputs().size(); ++i) {
@@ -105,7 +111,7 @@ void add_program(const store::Reader& file, bool with_nodes, Answer& answer) {
     answer.text += str("  ", package.interface.inputs[i], ": ", value.dtype(), value.sizes(), '\n');
   }
   answer.text += str("Outputs: ", package.interface.outputs,
-                     "\nTrainable: ", is_trainable(file) ? "yes" : "no",
+                     "\nTrainable: ", is_trainable(file) ? "yes" : "no", generates(file) ? "\nGenerates: yes" : "",
                      "\nOps that need libtorch:", json["torch_ops"].empty() ? " none\n" : "\n");
   for (const auto& [op, count] : package.torch_ops())
     answer.text += str("  ", op, " x", count, '\n');
@@ -195,6 +201,7 @@ Answer verify(const Request& request) {
     tensors += file.header().entries.size();
     file.verify(file.everything(), pool, [](int64_t) {});
     if (has_program(file)) check_programs(file, engine::Package::kKey);
+    if (generates(file)) engine::Decoder::open(file, {.threads = 1, .verify = false});
     if (!is_trainable(file)) continue;
     for (const char* key : {engine::Package::kTrainKey, engine::Package::kEvalKey})
       check_programs(file, key);

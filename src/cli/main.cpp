@@ -21,7 +21,8 @@ ExitCode code_of(engine::Error::Kind kind) {
   }
 }
 
-int answer(Answer (*command)(const Request&), const Request& request, bool as_json) {
+int answer(Answer (*command)(const Request&), const Request& request) {
+  const bool as_json = request.as_json;
   const auto refuse = [&](ExitCode code, const std::string& message) {
     std::cerr << "strop: " << printable(message) << '\n';
     if (as_json) print({{"error", message}, {"exit_code", code}});
@@ -40,6 +41,22 @@ int answer(Answer (*command)(const Request&), const Request& request, bool as_js
   }
 }
 
+void add_generation_options(CLI::App& to, Request& request) {
+  CLI::App* prompt = to.add_option_group("The prompt")->require_option(1);
+  prompt->add_option("--ids", request.ids, "Its ids, as in 464,1266,835");
+  prompt->add_option("-i,--input", request.input, "A safetensors file with its ids, or with the features of audio");
+  to.add_option("--max-new-tokens", request.max_new_tokens, "The most ids to generate");
+  to.add_option("--min-new-tokens", request.min_new_tokens, "Do not stop before this many");
+  to.add_option("--stop", request.stop_ids, "The ids that end the answer");
+  to.add_option("--repetition-penalty", request.repetition_penalty, "Above 1, it discourages ids that have come");
+  CLI::Option* greedy = to.add_flag("--greedy", request.is_greedy, "Always take the likeliest id");
+  to.add_option("--temperature", request.temperature, "Sample, at this temperature")->excludes(greedy);
+  to.add_option("--top-k", request.top_k, "Sample, from this many of the likeliest ids")->excludes(greedy);
+  to.add_option("--top-p", request.top_p, "Sample, from the likeliest ids that add up to this")->excludes(greedy);
+  to.add_option("--seed", request.seed, "Make sampling repeatable");
+  to.footer("What is not given is as in the model's generation_config.");
+}
+
 int parse_and_answer(int argc, char** argv) {
   CLI::App app("Runs and examines the files of strop.export and strop.save.", "strop");
   app.footer(
@@ -50,13 +67,12 @@ int parse_and_answer(int argc, char** argv) {
   app.set_version_flag("--version", STROP_VERSION);
   app.require_subcommand(1);
   Request request;
-  bool as_json = false;
   Answer (*chosen)(const Request&) = nullptr;
   const auto add = [&](const char* name, auto* command, const char* purpose) {
     CLI::App* sub = app.add_subcommand(name, purpose)->fallthrough()->callback([&chosen, command] {
       chosen = command;
     });
-    const bool runs = command == run || command == bench;
+    const bool runs = command == run || command == bench || command == generate;
     sub->add_option("FILE", request.file,
                     runs ? "A file from strop.export"
                          : "A safetensors file, an index of shards, or a folder")
@@ -64,7 +80,7 @@ int parse_and_answer(int argc, char** argv) {
     return sub;
   };
   const auto add_common = [&](CLI::App* to) {
-    to->add_flag("--json", as_json, "Answer in JSON");
+    to->add_flag("--json", request.as_json, "Answer in JSON");
     to->add_option("--threads", request.threads,
                    "The most threads to use; by default, one for each processor")
         ->check(CLI::Range(1, 256));
@@ -88,7 +104,9 @@ int parse_and_answer(int argc, char** argv) {
   timing->add_option("--callers", request.callers, "Threads that call at once")
       ->check(CLI::Range(1, 256))
       ->capture_default_str();
-  for (CLI::App* sub : {running, timing})
+  CLI::App* generating = add("generate", generate, "Print the ids that a model generates, one a line, as they come");
+  add_generation_options(*generating, request);
+  for (CLI::App* sub : {running, timing, generating})
     sub->add_flag("!--no-verify", request.verify, "Do not check the weights' checksums");
   CLI::App* showing =
       add("inspect", inspect, "Show a file's tree of names, its sizes and its program");
@@ -97,14 +115,14 @@ int parse_and_answer(int argc, char** argv) {
       ->capture_default_str();
   showing->add_flag("--program", request.program, "Also list every node of every program");
   CLI::App* checking = add("verify", verify, "Check a file's structure, checksums and program");
-  for (CLI::App* each : {&app, running, timing, showing, checking}) add_common(each);
+  for (CLI::App* each : {&app, running, timing, generating, showing, checking}) add_common(each);
 
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? kSuccess : kUsage;
   }
-  return answer(chosen, request, as_json);
+  return answer(chosen, request);
 }
 
 }  // namespace

@@ -19,25 +19,6 @@ double milliseconds_since(Clock::time_point start) {
   return std::chrono::duration<double, std::milli>(Clock::now() - start).count();
 }
 
-engine::Tensors read_inputs(const std::string& path) try {
-  const store::Reader file(path);
-  engine::OwnPool alone(1);
-  file.verify(file.everything(), alone, [](int64_t) {});
-  engine::Tensors inputs;
-  for (const store::Entry& entry : file.header().entries) {
-    const auto dtype = dtype_named(entry.type->name);
-    if (!dtype) fail("input '", entry.name, "' is ", entry.type->code, ", which no model takes");
-    engine::Tensor& tensor =
-        inputs.try_emplace(entry.name, engine::outer_type(*dtype), entry.sizes).first->second;
-    file.read_part(entry, 0,
-                   std::span(static_cast<std::byte*>(tensor.mutable_data()), entry.bytes));
-  }
-  for (const auto& [alias, owner] : file.header().ties) inputs.emplace(alias, inputs.at(owner));
-  return inputs;
-} catch (const Error& error) {
-  throw engine::as_public(error, engine::Error::Kind::input);
-}
-
 /// Lists are empty, which makes offsets of zero valid.
 engine::Tensors zero_inputs(const std::string& path) {
   const auto package = engine::Package::read(store::Reader(path));
@@ -60,6 +41,25 @@ engine::Tensors zero_inputs(const std::string& path) {
 }
 
 }  // namespace
+
+engine::Tensors read_inputs(const std::string& path) try {
+  const store::Reader file(path);
+  engine::OwnPool alone(1);
+  file.verify(file.everything(), alone, [](int64_t) {});
+  engine::Tensors inputs;
+  for (const store::Entry& entry : file.header().entries) {
+    const auto dtype = dtype_named(entry.type->name);
+    if (!dtype) fail("input '", entry.name, "' is ", entry.type->code, ", which no model takes");
+    engine::Tensor& tensor =
+        inputs.try_emplace(entry.name, engine::outer_type(*dtype), entry.sizes).first->second;
+    file.read_part(entry, 0,
+                   std::span(static_cast<std::byte*>(tensor.mutable_data()), entry.bytes));
+  }
+  for (const auto& [alias, owner] : file.header().ties) inputs.emplace(alias, inputs.at(owner));
+  return inputs;
+} catch (const Error& error) {
+  throw engine::as_public(error, engine::Error::Kind::input);
+}
 
 Answer run(const Request& request) {
   const auto start = Clock::now();

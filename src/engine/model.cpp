@@ -6,23 +6,9 @@
 #include "kernels/convert.h"
 
 namespace strop::engine {
-namespace {
 
 static_assert(inner_type(DType::bfloat16) == strop::DType::bf16 &&
               inner_type(DType::boolean) == strop::DType::boolean);
-
-template <class Body>
-decltype(auto) reporting(Error::Kind kind, const Body& body) {
-  try {
-    return body();
-  } catch (const Error&) {
-    throw;
-  } catch (const std::exception& error) {
-    throw as_public(error, kind);
-  }
-}
-
-}  // namespace
 
 Error as_public(const std::exception& error, Error::Kind otherwise) {
   if (dynamic_cast<const std::bad_alloc*>(&error) != nullptr)
@@ -77,19 +63,21 @@ Tensor tensor_of(const Number& number) {
   return tensor;
 }
 
+InputInfo info_of(const Interface& interface, std::span<const Variant> variants, size_t input) {
+  const Value& general = *variants.back().inputs()[input]->value;
+  InputInfo info{interface.inputs[input], outer_type(general.dtype())};
+  for (size_t d = 0; d < general.sizes().size(); ++d) {
+    const bool is_fixed = std::ranges::all_of(variants, [&](const Variant& variant) {
+      return variant.inputs()[input]->value->sizes().at(d) == general.sizes()[d];
+    });
+    info.sizes.push_back(is_fixed ? general.sizes()[d].constant().value_or(-1) : -1);
+  }
+  return info;
+}
+
 void Runner::describe(const Interface& interface, std::span<const Variant> variants) {
   outputs = interface.outputs;
-  for (size_t i = 0; i < interface.inputs.size(); ++i) {
-    const Value& general = *variants.back().inputs()[i]->value;
-    InputInfo& info =
-        inputs.emplace_back(InputInfo{interface.inputs[i], outer_type(general.dtype())});
-    for (size_t d = 0; d < general.sizes().size(); ++d) {
-      const bool is_fixed = std::ranges::all_of(variants, [&](const Variant& variant) {
-        return variant.inputs()[i]->value->sizes().at(d) == general.sizes()[d];
-      });
-      info.sizes.push_back(is_fixed ? general.sizes()[d].constant().value_or(-1) : -1);
-    }
-  }
+  for (size_t i = 0; i < interface.inputs.size(); ++i) inputs.push_back(info_of(interface, variants, i));
 }
 
 Model opening(FunctionRef<std::shared_ptr<const Runner>()> make) {

@@ -121,8 +121,9 @@ Package Package::parse(std::string_view text,
 Package Package::read(const store::Reader& file, const std::string& key) {
   const auto text = file.header().metadata.find(key);
   require(text != file.header().metadata.end(), file.path().string(),
-          key == kKey ? ": it holds no program; strop.export writes one, and strop.save does not"
-                      : ": it holds no backward program; export it with train=True");
+          key == kTrainKey || key == kEvalKey
+              ? ": it holds no backward program; export it with train=True"
+              : ": it holds no program; strop.export writes one, and strop.save does not");
   Constants constants;
   const auto constant = [&](const std::string& name) {
     const store::Entry* entry = file.find(name);
@@ -137,7 +138,7 @@ Package Package::read(const store::Reader& file, const std::string& key) {
   try {
     Package package = parse(text->second, constant);
     for (const auto& [graph, sources, backward] : package.programs) {
-      require(backward.has_value() == (key != kKey), "'", key, "' is of the wrong kind");
+      require(backward.has_value() == (key == kTrainKey || key == kEvalKey), "'", key, "' is of the wrong kind");
       for (size_t i = 0; i < sources.size(); ++i) {
         if (const auto* name = std::get_if<std::string>(&sources[i]))
           check_weight(file, *name, *graph.inputs()[i].value);

@@ -24,6 +24,9 @@ struct Package {
   static constexpr const char* kKey = "strop.program";
   static constexpr const char* kTrainKey = "strop.train";
   static constexpr const char* kEvalKey = "strop.eval";
+  /// For generation, the first is the decoder's step. These are its encoder and its rules.
+  static constexpr const char* kEncoderKey = "strop.encoder";
+  static constexpr const char* kGenerationKey = "strop.generation";
   static constexpr int kMaxDepth = 128;
   static constexpr size_t kMaxPrograms = 64;
   using Constants = std::map<std::string, std::shared_ptr<const Memory>>;

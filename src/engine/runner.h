@@ -11,6 +11,9 @@ constexpr DType outer_type(strop::DType dtype) { return static_cast<DType>(dtype
 /// A tensor with no dimensions.
 Tensor tensor_of(const Number& number);
 
+/// Of one of the inputs that these programs take.
+InputInfo info_of(const Interface& interface, std::span<const Variant> variants, size_t input);
+
 /// What is behind a `Model`, with libtorch or without.
 class Runner {
  public:
@@ -32,5 +35,16 @@ Model opening(FunctionRef<std::shared_ptr<const Runner>()> make);
 
 /// An error of the inner layers, which is of the kind `otherwise` unless memory has run out.
 Error as_public(const std::exception& error, Error::Kind otherwise);
+
+template <class Body>
+decltype(auto) reporting(Error::Kind kind, const Body& body) {
+  try {
+    return body();
+  } catch (const Error&) {
+    throw;
+  } catch (const std::exception& error) {
+    throw as_public(error, kind);
+  }
+}
 
 }  // namespace strop::engine

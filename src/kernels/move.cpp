@@ -147,6 +147,16 @@ void scatter_floats(int64_t rows, int64_t cols, Block from, std::span<const Look
                 });
 }
 
+void scatter_bytes(int64_t size, int64_t rows, int64_t cols, Block from,
+                   std::span<const Lookup> lookups, Block to) {
+  for_displaced(rows, cols, to, lookups, false, from.col_stride == 1,
+                [&](int64_t r, int64_t c, int64_t count, int64_t at) {
+                  const int64_t source = r * from.row_stride + c * from.col_stride;
+                  std::memcpy(static_cast<std::byte*>(to.data) + at * size,
+                              static_cast<const std::byte*>(from.data) + source * size, count * size);
+                });
+}
+
 void convert_displaced(int64_t rows, int64_t cols, Matrix from, std::span<const Lookup> lookups,
                        bool wrap, Reals to) {
   for_displaced(rows, cols, {nullptr, from.row_stride, from.col_stride}, lookups, wrap, true,
@@ -189,12 +199,18 @@ namespace strop::kernels {
 HWY_EXPORT(copy_any);
 HWY_EXPORT(gather_any);
 HWY_EXPORT(stream_floats);
+HWY_EXPORT(scatter_bytes);
 HWY_EXPORT(scatter_floats);
 HWY_EXPORT(convert_displaced);
 
 void convert_at(int64_t rows, int64_t cols, Matrix from, std::span<const Lookup> lookups, bool wrap,
                 Reals to) {
   HWY_DYNAMIC_DISPATCH(convert_displaced)(rows, cols, from, lookups, wrap, to);
+}
+
+void scatter(int64_t size, int64_t rows, int64_t cols, Block from, std::span<const Lookup> lookups,
+             Block to) {
+  HWY_DYNAMIC_DISPATCH(scatter_bytes)(size, rows, cols, from, lookups, to);
 }
 
 void scatter_add(int64_t rows, int64_t cols, Block from, std::span<const Lookup> lookups, bool wrap,

@@ -28,6 +28,10 @@ struct Lookup {
 void gather(int64_t size, int64_t rows, int64_t cols, Block from, std::span<const Lookup> lookups,
             bool wrap, Block to);
 
+/// The reverse of `gather`.
+void scatter(int64_t size, int64_t rows, int64_t cols, Block from, std::span<const Lookup> lookups,
+             Block to);
+
 /// The reverse of `gather`, for floats: adds from[r][c] to to[r][c], displaced.
 void scatter_add(int64_t rows, int64_t cols, Block from, std::span<const Lookup> lookups, bool wrap,
                  Block to);

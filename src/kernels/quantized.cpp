@@ -2,6 +2,8 @@
 
 #include <bit>
 #include <cmath>
+#include <numeric>
+#include <utility>
 
 #include "base/layout.h"
 #include "kernels/convert.h"
@@ -10,24 +12,25 @@
 #define HWY_TARGET_INCLUDE "kernels/quantized.cpp"
 #include <hwy/foreach_target.h>
 // Per-target headers come after foreach_target.h.
-#include "kernels/dot-inl.h"
+#include "kernels/int4-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace strop::kernels::HWY_NAMESPACE {
 namespace {
 
-/// Packed weights are groups of 64 columns. A group has a row of words for every four bytes of the
-/// depth; then a row of the columns' scales, and one of the sums of their bytes.
-constexpr int64_t kGroup = 64;
-int64_t group_words(int64_t words) { return (words + 2) * kGroup; }
+constexpr int64_t kGroup = packed::kColumns;
+int64_t group_words(int64_t words) { return packed::int8_group_words(4 * words); }
 
-constexpr int64_t kMostRows = 96;
+constexpr int64_t kMostRows = 256;
+/// Up to this many rows multiply int4 as it is. For more, it is widened to bytes first.
+constexpr int64_t kMostInt4Rows = 12;
 
-/// Rows are converted this many at a time, which keeps them in the second-level cache.
-int64_t block_rows(int64_t depth, bool uses_tiles) {
+/// Rows are converted this many at a time, which keeps them in the second-level cache. More of them
+/// share the cost of widening int4.
+int64_t block_rows(int64_t depth, bool uses_tiles, bool widens) {
   const int64_t unit = uses_tiles ? kBlockSide : 12;
-  return std::clamp<int64_t>(((uses_tiles ? 512 : 128) << 10) / (depth + 1) / unit * unit, unit,
-                             kMostRows);
+  return std::clamp<int64_t>(((uses_tiles ? 512 : widens ? 256 : 128) << 10) / (depth + 1) / unit * unit, unit,
+                             widens ? kMostRows / unit * unit : 96);
 }
 /// An odd number of cache lines keeps the rows out of each other's cache sets.
 int64_t row_words(int64_t words) { return (ceil_div(words, 16) | 1) * 16; }
@@ -76,11 +79,17 @@ struct Converted {
 };
 
 /// `room` is for one row in float32.
-HWY_INLINE void convert_rows(Matrix a, int64_t rows, int64_t depth, int bias, Converted& to,
+HWY_INLINE void convert_rows(Matrix a, int64_t rows, int64_t depth, const float* factors, int bias, Converted& to,
                              float* room) {
   const int64_t count = ceil_div(depth, 4);
   for (int64_t r = 0; r < rows; ++r) {
     const float* x = as_floats(a.from(r, 0).reals(), depth, room);
+    if (factors != nullptr) {
+      for_vectors(depth, [&](int64_t i, int64_t n) HWY_ATTR {
+        store(hn::Mul(load(x + i, n), load(factors + i, n)), room + i, n);
+      });
+      x = room;
+    }
     uint32_t* words = to.words + r * to.stride;
     const auto [low, high] = range_of(x, depth);
     to.scales[r] = usable(high / 255 - low / 255);
@@ -88,6 +97,8 @@ HWY_INLINE void convert_rows(Matrix a, int64_t rows, int64_t depth, int bias, Co
     to.zeros[r] = zero - bias;
     if (!std::isnan(low)) quantise(x, depth, to.scales[r], zero, reinterpret_cast<uint8_t*>(words));
     for (int64_t i = 0; bias != 0 && i < count; ++i) words[i] ^= 0x80808080U;
+    // The weights that fill int4's last block are not zero.
+    std::memset(reinterpret_cast<uint8_t*>(words) + depth, 0, round_up(depth, 64) - depth);
   }
 }
 
@@ -100,10 +111,6 @@ struct Strip {
   uintptr_t ahead;  // Memory to fetch for later; `ahead_step` bytes of it for each word.
   int64_t ahead_step;
 };
-
-HWY_INLINE W load_words(const uint32_t* from) {
-  return hn::LoadU(Ints(), reinterpret_cast<const int32_t*>(from));
-}
 
 /// Turns the sums of products of bytes, `width` to a row, into results.
 HWY_INLINE void store_results(const uint32_t* sums, int64_t rows, int64_t width, const Converted& a,
@@ -225,56 +232,110 @@ struct ByTiles {
   }
 };
 
-/// The columns of `area` count groups across all the factors.
-template <class By>
-void multiply_area(Matrix a, int64_t depth, std::span<const Int8Factor> factors, Rectangle area,
-                   FactorFinished finished, uint32_t* scratch) {
-  const int64_t words = ceil_div(depth, 4);
-  Converted converted;
-  converted.words = scratch + round_up(depth, 16);
-  converted.stride = row_words(words);
-  convert_rows(a.from(area.row, 0), area.rows, depth, By::kBias, converted,
+struct Problem {
+  Matrix a;
+  int64_t depth;
+  std::span<const Int8Factor> factors;
+  FactorFinished finished;
+  const float* input_factors;
+};
+
+/// Converts the rows of a thread's area to the front of its scratch, and returns the rest.
+HWY_INLINE uint32_t* convert_area(const Problem& p, Rectangle area, int bias, Converted& to, uint32_t* scratch) {
+  to.words = scratch + round_up(p.depth, 16);
+  to.stride = row_words(ceil_div(p.depth, 4));
+  convert_rows(p.a.from(area.row, 0), area.rows, p.depth, p.input_factors, bias, to,
                reinterpret_cast<float*>(scratch));
-  const int64_t tiles = ceil_div(area.rows, By::kRows);
-  const int64_t turns = tiles * (kGroup / By::kWidth);
-  const int64_t step = std::min<int64_t>(ceil_div(kGroup * 4, turns), 128);
+  return to.words + area.rows * to.stride;
+}
+
+/// Calls `body(factor, group, out, cols)` for each group of an area, whose columns count groups
+/// across all the factors.
+template <class Body>
+HWY_INLINE void for_groups(const Problem& p, Rectangle area, const Body& body) {
   int64_t first_group = area.col;
-  for (size_t f = 0; f < factors.size(); first_group -= ceil_div(factors[f++].cols, kGroup)) {
-    const Int8Factor& factor = factors[f];
+  for (size_t f = 0; f < p.factors.size(); first_group -= ceil_div(p.factors[f++].cols, kGroup)) {
+    const Int8Factor& factor = p.factors[f];
+    const int64_t size = factor.is_int4 ? packed::int4_group_words(p.depth) : packed::int8_group_words(p.depth);
     const int64_t end = std::min((first_group + area.cols) * kGroup, factor.cols);
     for (int64_t col = std::max<int64_t>(first_group, 0) * kGroup, reported = col; col < end;
          col += kGroup) {
-      const uint32_t* group = factor.packed + col / kGroup * group_words(words);
-      // While this group is multiplied, the next one arrives from memory.
-      auto ahead =
-          reinterpret_cast<uintptr_t>(group + (turns > 1 ? group_words(words) : 16 * kGroup));
-      for (int64_t at = 0; at < kGroup && col + at < end; at += By::kWidth) {
-        for (int64_t t = 0; t < tiles; ++t, ahead += step * words) {
-          const int64_t row = By::first_row(t, tiles, area.rows);
-          By::multiply(converted, row, By::first_row(t + 1, tiles, area.rows) - row,
-                       {group + at, words, factor.out + area.row * factor.cols + col + at,
-                        factor.cols, end - col - at, ahead, turns > 1 ? step : kGroup * 4});
-        }
-      }
-      const int64_t done = std::min(col + kGroup, end) - reported;
+      const int64_t cols = std::min(kGroup, end - col);
+      body(factor, factor.packed + col / kGroup * size, factor.out + area.row * factor.cols + col, cols);
+      const int64_t done = col + cols - reported;
       if (reported + done == end || (done >= 2 * kGroup && done * area.rows >= 4096)) {
-        finished(f, {area.row, area.rows, reported, done});
+        p.finished(f, {area.row, area.rows, reported, done});
         reported += done;
       }
     }
   }
 }
 
+template <class By>
+void multiply_area(const Problem& p, Rectangle area, uint32_t* scratch) {
+  Converted converted;
+  uint32_t* widened = convert_area(p, area, By::kBias, converted, scratch);
+  const int64_t tiles = ceil_div(area.rows, By::kRows);
+  const int64_t turns = tiles * (kGroup / By::kWidth);
+  for_groups(p, area, [&](const Int8Factor& factor, const uint32_t* group, float* out, int64_t cols) HWY_ATTR {
+    const int64_t pairs = packed::pairs(p.depth);
+    const int64_t words = factor.is_int4 ? 16 * pairs : ceil_div(p.depth, 4);
+    // While this group is multiplied, the next one arrives from memory.
+    const int64_t next = factor.is_int4 ? packed::int4_group_words(p.depth)
+                         : turns > 1    ? group_words(words)
+                                        : 16 * kGroup;
+    const int64_t step = std::min<int64_t>(ceil_div(factor.is_int4 ? 9 * kGroup / 4 : 4 * kGroup, turns), turns > 1 ? 128 : 256);
+    auto ahead = reinterpret_cast<uintptr_t>(group + next);
+    if (factor.is_int4) widen_int4(std::exchange(group, widened), pairs, widened);
+    for (int64_t at = 0; at < cols; at += By::kWidth) {
+      for (int64_t t = 0; t < tiles; ++t, ahead += step * words) {
+        const int64_t row = By::first_row(t, tiles, area.rows);
+        By::multiply(converted, row, By::first_row(t + 1, tiles, area.rows) - row,
+                     {group + at, words, out + at, factor.cols, cols - at, ahead, step});
+      }
+    }
+  });
+}
+
+/// For a few rows, and factors that are all int4.
+template <class Dot>
+void dot_area(const Problem& p, Rectangle area, uint32_t* scratch) {
+  using Byte = std::conditional_t<Dot::kBias == 0, uint8_t, int8_t>;
+  Converted a;
+  auto* block_sums = reinterpret_cast<float*>(convert_area(p, area, Dot::kBias, a, scratch));
+  const int64_t pairs = packed::pairs(p.depth);
+  for (int64_t r = 0; r < area.rows; ++r) {
+    const auto* bytes = reinterpret_cast<const Byte*>(a.words + r * a.stride);
+    for (int64_t block = 0; block < 2 * pairs; ++block, bytes += packed::kBlock)
+      block_sums[r * a.stride + block] = static_cast<float>(std::accumulate(bytes, bytes + packed::kBlock, 0));
+  }
+  for_groups(p, area, [&](const Int8Factor& factor, const uint32_t* group, float* out, int64_t cols) HWY_ATTR {
+    HWY_ALIGN float sums[kMostInt4Rows * kGroup];
+    dot_int4<Dot>({a.words, block_sums, a.stride, area.rows}, group, pairs, sums);
+    const auto* scales = reinterpret_cast<const float*>(group + pairs * packed::kPairWords);
+    for (int64_t r = 0; r < area.rows; ++r) {
+      for_vectors(cols, [&](int64_t i, int64_t n) HWY_ATTR {
+        const V sum = hn::NegMulAdd(splat(static_cast<float>(a.zeros[r])), load(scales + 2 * kGroup + i),
+                                    load(sums + r * kGroup + i));
+        store(hn::Mul(hn::Mul(sum, load(scales + i)), splat(a.scales[r])), out + r * factor.cols + i, n);
+      });
+    }
+  });
+}
+
 int64_t scratch_bytes(int64_t depth) {
-  return (round_up(depth, 16) + block_rows(depth, true) * row_words(ceil_div(depth, 4))) * 4;
+  return (round_up(depth, 16) + (block_rows(depth, true, true) + kBlockSide) * row_words(ceil_div(depth, 4)) +
+          packed::int8_group_words(round_up(depth, 64))) * 4;
 }
 
 void multiply_all(Matrix a, int64_t rows, int64_t depth, std::span<const Int8Factor> factors,
-                  FactorFinished finished, const Team& team) {
+                  FactorFinished finished, const Team& team, const float* input_factors) {
   const Instructions& unit = instructions();
   const TileUnit* tiles = rows > 4 ? unit.tiles : nullptr;
-  auto multiply = multiply_area<ByVectors<WidenedBytes>>;
-  if (unit.byte_dots && has_byte_dots()) multiply = multiply_area<ByVectors<ByteDots>>;
+  const bool has_dots = unit.byte_dots && has_byte_dots();
+  const bool is_int4 = std::ranges::all_of(factors, &Int8Factor::is_int4);
+  auto multiply = has_dots ? multiply_area<ByVectors<ByteDots>> : multiply_area<ByVectors<WidenedBytes>>;
+  if (is_int4 && rows <= kMostInt4Rows) multiply = has_dots ? dot_area<ByteDots> : dot_area<WidenedBytes>;
   if (tiles != nullptr) multiply = multiply_area<ByTiles>;
   int64_t groups = 0;
   for (const Int8Factor& factor : factors) groups += ceil_div(factor.cols, kGroup);
@@ -283,26 +344,27 @@ void multiply_all(Matrix a, int64_t rows, int64_t depth, std::span<const Int8Fac
                                      static_cast<double>(depth + 32) / 4 / kLanes);
   // A thread that keeps to its own rows finds them in its cache from layer to layer, but then it
   // has to read all the weights.
-  const int64_t ways = std::clamp<int64_t>(rows / (tiles != nullptr ? 48 : 24), 1, threads);
+  const int64_t fewest = is_int4 ? kMostRows : tiles != nullptr ? 48 : 24;
+  const int64_t ways = std::clamp<int64_t>(rows / fewest, 1, threads);
   const int64_t unit_rows = tiles != nullptr ? kTileSide : 1;
   const int64_t units = ceil_div(rows, unit_rows);
-  const int64_t down = round_up(ceil_div(rows, block_rows(depth, tiles != nullptr)), ways);
+  const int64_t down = round_up(ceil_div(rows, block_rows(depth, tiles != nullptr, is_int4)), ways);
   const int64_t across = std::min(threads / ways, groups);
+  const Problem problem{a, depth, factors, finished, input_factors};
   team.parallel_for(down * across, [&](int64_t task, const Team& member) HWY_ATTR {
     const TileScope scope(tiles);
     const int64_t row = units * (task % down) / down * unit_rows;
     const int64_t end = std::min(units * (task % down + 1) / down * unit_rows, rows);
     const int64_t group = groups * (task / down) / across;
     if (row == end) return;
-    multiply(a, depth, factors,
-             {row, end - row, group, groups * (task / down + 1) / across - group}, finished,
+    multiply(problem, {row, end - row, group, groups * (task / down + 1) / across - group},
              member.scratch<uint32_t>());
   });
 }
 
 /// Packs group `index`. `column` has room for the depth, and some more, as floats and then as
 /// bytes.
-void pack_group(Matrix weights, int64_t depth, int64_t all_cols, int64_t index, uint32_t* packed,
+void pack_group(Matrix weights, int64_t depth, int64_t all_cols, int64_t index, const float* input_factors, uint32_t* packed,
                 float* column) {
   const int64_t count = ceil_div(depth, 4);
   auto* words = reinterpret_cast<uint32_t*>(column + depth);
@@ -311,6 +373,7 @@ void pack_group(Matrix weights, int64_t depth, int64_t all_cols, int64_t index, 
   std::fill_n(packed, group_words(count), 0);
   for (int64_t c = 0; c < std::min(kGroup, all_cols - index * kGroup); ++c) {
     convert(weights.from(0, index * kGroup + c).transposed(), 1, depth, {column, depth, 1});
+    for (int64_t k = 0; k < depth && input_factors != nullptr; ++k) column[k] /= input_factors[k];
     std::fill_n(words, count, 0);
     const auto [low, high] = range_of(column, depth);
     const float scale = usable(std::max(high, -low) / 127);
@@ -343,21 +406,22 @@ HWY_EXPORT(find_dots);
 Instructions dot_instructions() { return HWY_DYNAMIC_DISPATCH(find_dots)(); }
 
 int64_t quantized_words(Precision precision, int64_t depth, int64_t cols) {
-  return ceil_div(cols, HWY_NAMESPACE::kGroup) *
-         HWY_NAMESPACE::group_words(ceil_div(depth, precision == Precision::int8 ? 4 : 2));
+  return ceil_div(cols, packed::kColumns) *
+         (precision == Precision::int4 ? packed::int4_group_words(depth)
+          : packed::int8_group_words(precision == Precision::int8 ? depth : 2 * depth));
 }
 
 int64_t int8_scratch_bytes(int64_t depth) { return HWY_DYNAMIC_DISPATCH(scratch_bytes)(depth); }
 
-void pack_int8(Matrix weights, int64_t depth, int64_t cols, uint32_t* packed, const Team& team) {
+void pack_int8(Matrix weights, int64_t depth, int64_t cols, uint32_t* packed, const Team& team, const float* input_factors) {
   team.parallel_for(ceil_div(cols, HWY_NAMESPACE::kGroup), [&](int64_t group, const Team& member) {
-    HWY_DYNAMIC_DISPATCH(pack_group)(weights, depth, cols, group, packed, member.scratch<float>());
+    HWY_DYNAMIC_DISPATCH(pack_group)(weights, depth, cols, group, input_factors, packed, member.scratch<float>());
   });
 }
 
 void int8_gemm(Matrix a, int64_t rows, int64_t depth, std::span<const Int8Factor> factors,
-               FactorFinished finished, const Team& team) {
-  HWY_DYNAMIC_DISPATCH(multiply_all)(a, rows, depth, factors, finished, team);
+               FactorFinished finished, const Team& team, const float* input_factors) {
+  HWY_DYNAMIC_DISPATCH(multiply_all)(a, rows, depth, factors, finished, team, input_factors);
 }
 
 }  // namespace strop::kernels

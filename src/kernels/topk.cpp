@@ -66,18 +66,28 @@ void select_best(const TopK& p, const T* x, Ranked<T>* list) {
   if (p.sorted) std::sort(list, list + p.k - 1, precedes);
 }
 
-template <class T>
-void select_all(const TopK& p, const T* x, T* values, int64_t* positions, const Team& team) {
-  const int64_t inner = p.axis.inner;
-  const auto cycles = static_cast<double>(std::min(p.axis.length + 400 * p.k, 20 * p.axis.length));
-  if (p.k == 0) return;
-  team.split(p.axis.outer * inner, cycles, [&](int64_t begin, int64_t end, const Team& member) {
+template <class T, bool kLargest>
+void sort_line(const Sort& p, const T* x, Ranked<T>* list) {
+  const Precedes<T, kLargest> precedes;
+  for (int64_t i = 0; i < p.axis.length; ++i) list[i] = {x[i * p.axis.inner], i};
+  std::sort(list, list + p.axis.length, [&](const Ranked<T>& a, const Ranked<T>& b) {
+    return precedes(a, b) || (p.stable && a.position < b.position && !precedes(b, a));
+  });
+}
+
+/// Stores the first `k` of what `rank(line, list)` leaves in the list, for each line.
+template <class T, class Rank>
+void rank_lines(Axis axis, int64_t k, const T* x, T* values, int64_t* positions, const Team& team,
+                const Rank& rank) {
+  const int64_t inner = axis.inner;
+  const auto cycles = static_cast<double>(std::min(axis.length + 400 * k, 20 * axis.length));
+  if (k == 0) return;
+  team.split(axis.outer * inner, cycles, [&](int64_t begin, int64_t end, const Team& member) {
     auto* list = member.scratch<Ranked<T>>();
     for (int64_t line = begin; line < end; ++line) {
-      const T* from = x + line / inner * p.axis.length * inner + line % inner;
-      p.largest ? select_best<T, true>(p, from, list) : select_best<T, false>(p, from, list);
-      for (int64_t i = 0; i < p.k; ++i) {
-        const int64_t to = (line / inner * p.k + i) * inner + line % inner;
+      rank(x + line / inner * axis.length * inner + line % inner, list);
+      for (int64_t i = 0; i < k; ++i) {
+        const int64_t to = (line / inner * k + i) * inner + line % inner;
         values[to] = list[i].value;
         positions[to] = list[i].position;
       }
@@ -85,7 +95,29 @@ void select_all(const TopK& p, const T* x, T* values, int64_t* positions, const 
   });
 }
 
+template <class T>
+void select_all(const TopK& p, const T* x, T* values, int64_t* positions, const Team& team) {
+  rank_lines(p.axis, p.k, x, values, positions, team, [&](const T* line, Ranked<T>* list) {
+    p.largest ? select_best<T, true>(p, line, list) : select_best<T, false>(p, line, list);
+  });
+}
+
+template <class T>
+void sort_all(const Sort& p, const T* x, T* values, int64_t* positions, const Team& team) {
+  rank_lines(p.axis, p.axis.length, x, values, positions, team, [&](const T* line, Ranked<T>* list) {
+    p.descending ? sort_line<T, true>(p, line, list) : sort_line<T, false>(p, line, list);
+  });
+}
+
 }  // namespace
+
+void Sort::run(const float* x, float* values, int64_t* positions, const Team& team) const {
+  sort_all(*this, x, values, positions, team);
+}
+
+void Sort::run(const int64_t* x, int64_t* values, int64_t* positions, const Team& team) const {
+  sort_all(*this, x, values, positions, team);
+}
 
 void TopK::run(const float* x, float* values, int64_t* positions, const Team& team) const {
   select_all(*this, x, values, positions, team);

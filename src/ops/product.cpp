@@ -14,14 +14,14 @@ void emit_int8(Planning& planning, const Tensor& a, const std::vector<Product>& 
         std::array<kernels::Int8Factor, kMaxProducts> factors;
         for (size_t i = 0; i < products.size(); ++i)
           factors[i] = {call.at<uint32_t>(products[i].packed.address), products[i].weight.sizes[1],
-                        call.at<float>(products[i].epilogue.raw().address)};
+                        call.at<float>(products[i].epilogue.raw().address), products[i].precision == Precision::int4};
         kernels::int8_gemm(
             call.matrix(a), spans.live(call, a.sizes[0]), a.sizes[1],
             std::span(factors).first(products.size()),
             [&](size_t i, const kernels::Rectangle& area) {
               products[i].epilogue.apply(call, area);
             },
-            call.team);
+            call.team, call.at<float>(products[0].input_factors));
       },
       cycles / 2, kernels::int8_scratch_bytes(a.sizes[1]));
 }
@@ -52,7 +52,7 @@ void emit_products(Planning& planning, const Tensor& x, std::vector<Product> pro
               (static_cast<double>(depth) / 16 + each.epilogue.cycles());
     scratch = std::max(scratch, kernels::gemm_scratch_bytes(rows, depth, cols));
   }
-  if (precision == Precision::int8)
+  if (precision == Precision::int8 || precision == Precision::int4)
     return emit_int8(planning, planning.with_rows(a), products, spans, cycles);
   planning.emit(
       [a, rows, depth, products, spans, arithmetic](const Call& call) {

@@ -15,13 +15,14 @@ struct Product {
   Epilogue epilogue;  ///< Of a contiguous result.
   Precision precision = Precision::full;
   Tensor packed;     ///< If it is not full, what `pack_weight` made of the weight.
+  Address input_factors;  ///< Optional: those that it was packed with.
   Address row_sums;  ///< Optional: gets the sum of each row of `x`.
 };
 
 inline constexpr size_t kMaxProducts = 8;
 
 /// Multiplies `x`, whose last dimension is the depth, by each weight, in one kernel. All have
-/// one precision.
+/// one precision, and the same input factors.
 void emit_products(Planning& planning, const Tensor& x, std::vector<Product> products,
                    ArithmeticArgument arithmetic, const SpansArgument& spans = {});
 

@@ -2,6 +2,7 @@
 // Rows looked up in a table become bags of one id, since bags can read tables of bytes.
 #include "passes/quantize.h"
 
+#include <cmath>
 #include <set>
 #include <unordered_map>
 #include <unordered_set>
@@ -14,6 +15,31 @@
 
 namespace strop {
 namespace {
+
+/// What becomes a `kernels::Calibration`.
+struct Calibration {
+  std::vector<float> input_factors;
+  std::vector<float> importance;
+};
+
+/// A few inputs of a transformer's layer are far larger than the rest. As in SmoothQuant and AWQ,
+/// part of that is moved into their weights, which leaves the other inputs more of a byte's range
+/// and rounds the weights that matter most more finely. An input that was quiet in calibration may
+/// not stay so, and is not taken for much less than the median.
+Calibration calibrate(std::vector<float> rms) {
+  for (float& each : rms) each = std::isfinite(each) ? std::abs(each) : 0;
+  std::vector<float> ranked = rms;
+  std::ranges::sort(ranked);
+  const float median = std::max({ranked[ranked.size() / 2], ranked.back() / 1e4F, 1e-30F});
+  Calibration calibration;
+  const float alpha = getenv("ALPHA") ? atof(getenv("ALPHA")) : 0.5F;
+  for (const float each : rms) {
+    const float size = std::max(each / median, 0.25F);
+    const float factor = calibration.input_factors.emplace_back(std::pow(size, -alpha));
+    calibration.importance.push_back(size * factor * size * factor);
+  }
+  return calibration;
+}
 
 class Quantizer {
  public:
@@ -35,6 +61,7 @@ class Quantizer {
       } else if (std::ranges::any_of(node->inputs(), is_projected)) {
         projected_.insert(node->results.begin(), node->results.end());
       }
+      if (node->op == "grouped_linear") experts(*node);
       if (node->op == "conv") convolution(*node);
       if (node->op == "bags") bags(*node);
       if (node->op == "gather") gather(*node);
@@ -76,13 +103,44 @@ class Quantizer {
         packed.emplace_back();
         continue;
       }
-      const auto [precision, attends] = wanted_[matrix->place];
+      const auto& [precision, attends, input_rms] = wanted_[matrix->place];
       if (attends) projected_.insert(node.results[packed.size()]);
       Builder b(graph_, &node);
-      packed.emplace_back(Argument::List{pack(b, weight, precision), name_of(precision)});
+      Argument::List entry{pack(b, weight, precision), name_of(precision)};
+      if (input_rms && std::ssize(*input_rms) == matrix->rows && precision != Precision::bf16) {
+        const Calibration calibration = calibrate(*input_rms);
+        Node& packing = *entry[0].value()->producer;
+        graph_.set(packing, "input_factors", entry.emplace_back(constant(calibration.input_factors)));
+        if (precision == Precision::int4) graph_.set(packing, "importance", constant(calibration.importance));
+      }
+      packed.emplace_back(entry);
       used_.insert(matrix->place);
     }
     if (!std::ranges::all_of(packed, &Argument::none)) graph_.set(node, "packed", packed);
+  }
+
+  /// Layers that share their input get the same value, and so stay in one kernel.
+  Value* constant(const std::vector<float>& numbers) {
+    Value*& value = constants_[numbers];
+    if (value == nullptr) {
+      const auto memory = std::make_shared<const Memory>(4 * std::ssize(numbers));
+      std::memcpy(memory->data(), numbers.data(), memory->size());
+      value = graph_.add_constant({DType::f32, {std::ssize(numbers)}}, memory);
+    }
+    return value;
+  }
+
+  void experts(Node& node) {
+    Value* weights = operand(&node, "weights");
+    const auto found = chosen(weights);
+    const int64_t depth = weights->sizes().at(1).constant().value_or(0);
+    if (!found || wanted_[found->place].precision == Precision::bf16 || found->rows == 0 || depth < 32 ||
+        depth > kernels::kMaxQuantizedDepth || found->cols < 32 * depth)
+      return;
+    const Precision precision = wanted_[found->place].precision;
+    Builder b(graph_, &node);
+    graph_.set(node, "packed", Argument::List{pack(b, weights, precision), name_of(precision)});
+    used_.insert(found->place);
   }
 
   void attention(Node& node) {
@@ -153,6 +211,7 @@ class Quantizer {
   Fusions& fusions_;
   std::unordered_set<const Value*> projected_;  // Made from the results of layers that attend.
   std::unordered_map<const Value*, size_t> places_;
+  std::map<std::vector<float>, Value*> constants_;
   std::set<size_t> used_;
 };
 
@@ -164,9 +223,10 @@ void tidy(Graph& graph) {
 
 }  // namespace
 
-Quantization Quantization::named(const std::string& name) {
-  return name == "bf16+attention" ? Quantization{Precision::bf16, true}
-                                  : Quantization{precision_named(name)};
+Quantization Quantization::named(const std::string& name, std::vector<float> input_rms) {
+  if (name == "bf16+attention") return {Precision::bf16, true};
+  if (input_rms.empty()) return {precision_named(name)};
+  return {precision_named(name), false, std::make_shared<const std::vector<float>>(std::move(input_rms))};
 }
 
 std::vector<size_t> quantize_weights(Graph& graph, std::span<const Quantization> wanted,
@@ -181,6 +241,7 @@ void dequantize_weights(Graph& graph) {
     if (node->op == "linear" && node->find("packed") != nullptr) graph.set(*node, "packed", {});
     if (node->op == "conv" && made_by(operand(node, "packed"), "pack_weight") != nullptr)
       graph.set(*node, "packed", {});
+    if (node->op == "grouped_linear") graph.unset(*node, "packed");
     if (op_of(*node).multiplies()) graph.unset(*node, "precision");
     if (node->op != "bags") continue;
     Argument::List parts = (*node)["parts"].list();

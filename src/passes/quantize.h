@@ -13,9 +13,11 @@ struct Quantization {
   Precision precision = Precision::full;
   /// Attention is in bfloat16 too, if the layers that give its queries, keys and values all say so.
   bool attends = false;
+  /// Optional: the root mean square of each of the layer's inputs, over the calibration calls.
+  std::shared_ptr<const std::vector<float>> input_rms;
 
   /// A precision's name, or "bf16+attention".
-  static Quantization named(const std::string& name);
+  static Quantization named(const std::string& name, std::vector<float> input_rms = {});
   bool operator==(const Quantization&) const = default;
 };
 

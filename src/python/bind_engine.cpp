@@ -152,6 +152,9 @@ py::list run_executable(const std::shared_ptr<const Executable>& executable, Mod
 void bind_engine(py::module_& module) {
   bind_exception<Error>(module, "Failure");
 
+  py::class_<Quantization>(module, "Quantization")
+      .def(py::init(&Quantization::named), py::arg("name"), py::arg("input_rms") = std::vector<float>());
+
   py::class_<Executable, std::shared_ptr<Executable>>(module, "Executable")
       .def(py::init([](Graph& graph, bool with_passes) {
         const py::gil_scoped_release release;
@@ -160,9 +163,7 @@ void bind_engine(py::module_& module) {
       .def("run", [](const std::shared_ptr<Executable>& self, ModuleCache& own,
                      const py::sequence& given) { return run_executable(self, own, given); })
       .def("quantized",
-           [](const Executable& self, const std::vector<std::string>& names) {
-             std::vector<Quantization> precisions;
-             std::ranges::transform(names, std::back_inserter(precisions), Quantization::named);
+           [](const Executable& self, const std::vector<Quantization>& precisions) {
              return std::make_shared<Executable>(self, Executable::Variation{precisions});
            })
       .def("fusions", &Executable::fusions)
@@ -198,11 +199,11 @@ void bind_engine(py::module_& module) {
       .def_readwrite("eager_calls", &ModuleCache::eager_calls)
       .def_readwrite("profile", &ModuleCache::profile)
       .def("set_precisions",
-           [](ModuleCache& self, const std::vector<std::pair<py::object, std::string>>& given) {
+           [](ModuleCache& self, const std::vector<std::pair<py::object, Quantization>>& given) {
              std::vector<std::pair<at::Tensor, Quantization>> precisions;
              precisions.reserve(given.size());
-             for (const auto& [parameter, name] : given)
-               precisions.emplace_back(expect_tensor(parameter), Quantization::named(name));
+             for (const auto& [parameter, precision] : given)
+               precisions.emplace_back(expect_tensor(parameter), precision);
              self.set_precisions(precisions);
            })
       .def("has_quantized",

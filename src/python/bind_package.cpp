@@ -8,28 +8,17 @@
 #include "aten/opened.h"
 #include "python/bindings.h"
 #include "python/calling.h"
+#include "python/packages.h"
 
 namespace strop {
 namespace {
 
 namespace py = pybind11;
-using Constants = std::map<std::string, at::Tensor>;
 
-engine::Package parse(std::string_view text, const Constants& constants) {
-  return engine::Package::parse(text, [&](const std::string& name) {
-    const auto found = constants.find(name);
-    require(found != constants.end() && found->second.is_cpu() && found->second.is_contiguous(),
-            "there is no tensor '", name, "'");
-    auto memory = std::make_shared<const Memory>(found->second.nbytes());
-    std::memcpy(memory->data(), found->second.const_data_ptr(), memory->size());
-    return memory;
-  });
-}
-
-std::pair<std::string, Constants> encoded(const engine::Package& package,
+std::pair<std::string, TensorsByName> encoded(const engine::Package& package,
                                           const std::string& prefix) {
   engine::Package::Constants large;
-  std::pair<std::string, Constants> result{package.encode(prefix, large), {}};
+  std::pair<std::string, TensorsByName> result{package.encode(prefix, large), {}};
   for (const auto& [name, memory] : large) {
     const at::Tensor& bytes = result.second[name] =
         at::empty({memory->size()}, at::dtype(at::kByte));
@@ -45,7 +34,7 @@ Graph graph_of(const std::shared_ptr<const Executable>& executable) {
 /// An executable or a trainable, and its sources.
 using Part = std::pair<py::object, std::vector<engine::Source>>;
 
-std::pair<std::string, Constants> encode(const std::vector<std::string>& inputs,
+std::pair<std::string, TensorsByName> encode(const std::vector<std::string>& inputs,
                                          const std::vector<std::string>& outputs,
                                          const std::string& structure,
                                          const std::vector<Part>& parts,
@@ -80,16 +69,28 @@ py::list run(const Opened& opened, ModuleCache& cache, std::vector<at::Tensor> i
 
 }  // namespace
 
+engine::Package parse_package(std::string_view text, const TensorsByName& constants) {
+  return engine::Package::parse(text, [&](const std::string& name) {
+    const auto found = constants.find(name);
+    require(found != constants.end() && found->second.is_cpu() && found->second.is_contiguous(),
+            "there is no tensor '", name, "'");
+    auto memory = std::make_shared<const Memory>(found->second.nbytes());
+    std::memcpy(memory->data(), found->second.const_data_ptr(), memory->size());
+    return memory;
+  });
+}
+
 void bind_package(py::module_& module) {
+  bind_generator(module);
   module.def("encode_package", &encode);
-  module.def("dequantize_package", [](std::string_view text, const Constants& constants) {
-    engine::Package package = parse(text, constants);
+  module.def("dequantize_package", [](std::string_view text, const TensorsByName& constants, const std::string& prefix) {
+    engine::Package package = parse_package(text, constants);
     for (auto& part : package.programs) dequantize_weights(part.graph);
-    return encoded(package, "strop.widened");
+    return encoded(package, prefix);
   });
   py::class_<Opened>(module, "Package")
-      .def(py::init([](std::string_view text, const Constants& constants) {
-        return Opened(parse(text, constants));
+      .def(py::init([](std::string_view text, const TensorsByName& constants) {
+        return Opened(parse_package(text, constants));
       }))
       .def_property_readonly("structure",
                              [](const Opened& self) { return self.interface().structure; })

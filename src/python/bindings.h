@@ -12,6 +12,7 @@ void bind_fingerprints(pybind11::module_& module);
 void bind_tune(pybind11::module_& module);
 void bind_store(pybind11::module_& module);
 void bind_state(pybind11::module_& module);
+void bind_generator(pybind11::module_& module);
 void bind_package(pybind11::module_& module);
 void bind_distributed(pybind11::module_& module);
 

@@ -11,16 +11,23 @@
 namespace strop {
 namespace {
 
-/// Only for a chain of nodes that each take one tensor and give one.
+/// Only for a chain of nodes that each take one tensor, besides constants, and give one.
 std::string recipe_of(const Value* value) {
   std::string recipe;
   while (const Node* node = value->producer) {
-    if (node->inputs().size() != 1 || node->results.size() != 1) return "";
-    value = node->inputs()[0];
-    const std::string own_name = str("=%", value->id);
+    const std::vector<Value*> inputs = node->inputs();
+    const auto varies = [](const Value* input) { return !input->constant; };
+    if (std::ranges::count_if(inputs, varies) != 1 || node->results.size() != 1) return "";
     std::string step = describe_call(*node);
-    if (const size_t at = step.find(own_name); at != std::string::npos)
-      step.erase(at, own_name.size());
+    for (const Value* input : inputs) {
+      const std::string own_name = str(input->constant ? "=#" : "=%", input->id);
+      if (const size_t at = step.find(own_name); at != std::string::npos)
+        step.erase(at, own_name.size());
+      if (!input->constant) continue;
+      recipe += describe(input->type);
+      recipe.append(reinterpret_cast<const char*>(input->constant->data()), input->constant->size());
+    }
+    value = *std::ranges::find_if(inputs, varies);
     recipe += step + " of ";
   }
   return recipe + describe(value->type);

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from strop import _private
-from strop._common import buffers
+from strop._common import buffers, generation
 from strop._common.calls import call_with, calls_in, check_module
 from strop._compiler.compiled_call import CompiledCall
 from strop._native import native
@@ -35,6 +35,21 @@ def _warm_up(model: nn.Module, calls: list[Any]) -> None:
                 call_with(model, copied)
 
 
+def _called_directly(model: nn.Module) -> list[nn.Module]:
+    """The model, and the modules in it that `generate` calls without going through it."""
+    generators = [module for module in model.modules() if generation.generates(module)][:1]
+    encoders = [x for x in map(generation.encoder_of, generators) if x is not None]
+    return list(dict.fromkeys([model, *generators, *encoders]))
+
+
+def _hook_of(module: nn.Module) -> CompiledCall:
+    hook = _private.call_hook(module)
+    if not isinstance(hook, CompiledCall):
+        hook = CompiledCall(module)
+        _private.set_call_hook(module, hook)
+    return hook
+
+
 def compile(
     model: Model, *, warmup: Iterable[Any] | None = None, zero_padding: bool | None = None
 ) -> Model:
@@ -50,16 +65,15 @@ def compile(
     check_module(model, "compile")
     target = _private.without_torch_compile(model)
     calls = None if warmup is None else calls_in(warmup, "warmup")
-    hook = _private.call_hook(target)
-    if not isinstance(hook, CompiledCall):
-        hook = CompiledCall(target)
-        _private.set_call_hook(target, hook)
+    hooks = [_hook_of(module) for module in _called_directly(target)]
     if zero_padding is not None:
-        hook.set_zero_padding(bool(zero_padding))
+        hooks[0].set_zero_padding(bool(zero_padding))
     if calls is not None:
-        hook.policy.may_capture = True
+        for hook in hooks:
+            hook.policy.may_capture = True
         _warm_up(target, list(calls))
-        hook.policy.may_capture = False
+        for hook in hooks:
+            hook.policy.may_capture = False
     return model
 
 

@@ -1,7 +1,7 @@
 """`strop.export` and `strop.open`: a model as one file."""
 
 from strop._export.api import export
-from strop._export.opened import open
+from strop._export.opening import open
 
 __all__ = [
     "export",

@@ -19,6 +19,8 @@ from strop._common.wrappers import plain_trees, unwrap
 from strop._compiler import Report, UntranslatableError
 from strop._export import program_export, pytrees
 from strop._export.file_contents import Contents
+from strop._export.generation import add_generation
+from strop._export.opened_generator import OpenedGenerator
 from strop._export.opened import (
     EVAL_KEY,
     PROGRAM_KEY,
@@ -46,9 +48,9 @@ def _uncompiled(model: nn.Module) -> Iterator[None]:
         yield
 
 
-def _tuned_precisions(model: nn.Module) -> dict[int, str]:
+def _tuned_precisions(model: nn.Module) -> dict[int, native.Quantization]:
     """Warns of the choices that a file cannot hold."""
-    precisions: dict[int, str] = {}
+    precisions: dict[int, native.Quantization] = {}
     for path, choice in _tuning.choices_in(model):
         precisions |= {id(p): name for p, name in choice.precisions(model.get_submodule(path))}
         if choice.delegate is not None:
@@ -74,12 +76,14 @@ def _in_mode(model: nn.Module, training: bool) -> Iterator[None]:
 
 
 def _from_module(
-    given: nn.Module, call: tuple[Any, ...], dynamic_shapes: Any, train: bool
+    given: nn.Module, call: tuple[Any, ...], dynamic_shapes: Any, train: bool, generate: bool
 ) -> Contents:
     with plain_trees([given]) as (model,):
         if isinstance(model, Opened):
             if train and not is_trainable(model):
                 raise ValueError("the opened model was exported without train=True")
+            if generate and not isinstance(model, OpenedGenerator):
+                raise ValueError("the opened model was exported without generate=True")
             contents = Contents(model, train)
             contents.layout["lossy"] = is_lossy(model)
             return contents
@@ -89,8 +93,11 @@ def _from_module(
             for key in (TRAIN_KEY, EVAL_KEY) if train else ():
                 with _in_mode(model, key == TRAIN_KEY):
                     SearchWithGradients(contents, key, model, *call).run(dynamic_shapes)
-            with _in_mode(model, False) if train else contextlib.nullcontext():
-                Search(contents, PROGRAM_KEY, model, *call).run(dynamic_shapes)
+            with _in_mode(model, False) if train or generate else contextlib.nullcontext():
+                if generate:
+                    add_generation(contents, model, *call)
+                else:
+                    Search(contents, PROGRAM_KEY, model, *call).run(dynamic_shapes)
         contents.quantize(precisions)
         return contents
 
@@ -130,6 +137,7 @@ def export(
     kwargs: Mapping[str, Any] | None = None,
     train: bool = False,
     dynamic_shapes: Any = None,
+    generate: bool = False,
 ) -> Report:
     """Writes the model's program and weights as one file, which runs without its source.
 
@@ -138,6 +146,7 @@ def export(
     report's `torch_ops` are the ops that will need libtorch for inference.
 
     With `train`, the file also holds the programs for calls with gradients, in both modes.
+    With `generate`, it holds what a Transformers model needs to generate, and takes no example.
     If the model is sharded, every rank must call this.
     """
     if path is None and isinstance(args, str | os.PathLike):
@@ -148,13 +157,15 @@ def export(
         )
     if train and isinstance(model, ExportedProgram):
         raise TypeError("train=True takes the module itself: an ExportedProgram has only one mode")
+    if generate and (train or dynamic_shapes is not None or isinstance(model, ExportedProgram)):
+        raise TypeError("generate=True takes the module itself, without train or dynamic_shapes")
     group = ranks_sharing(model)
     if group is not None and isinstance(model, nn.Module):
         with gathered(model):
             model = copy.deepcopy(unwrap(model))
     with _parallel.together(group, "exporting a model"):
         is_writer = group is None or group.rank == 0
-        return _export(model, args, kwargs, dynamic_shapes, train, path if is_writer else None)
+        return _export(model, args, kwargs, dynamic_shapes, train, generate, path if is_writer else None)
 
 
 def _export(
@@ -163,6 +174,7 @@ def _export(
     kwargs: Mapping[str, Any] | None,
     dynamic_shapes: Any,
     train: bool,
+    generate: bool,
     path: PathLike | None,
 ) -> Report:
     if isinstance(args, Mapping):
@@ -173,7 +185,7 @@ def _export(
             contents = _from_program(model)
         else:
             call = pytrees.with_dicts((args, dict(kwargs or {})), dynamic_shapes is None)
-            contents = _from_module(model, call, dynamic_shapes, train)
+            contents = _from_module(model, call, dynamic_shapes, train, generate)
             model = unwrap(model)
         texts, constants = (
             exported_by(model, train) if isinstance(model, Opened) else contents.encode_all()
@@ -185,7 +197,8 @@ def _export(
         if "Cache" not in first_line(error):
             raise
         raise ValueError(
-            "a model that returns a key-value cache cannot be exported; give it use_cache=False"
+            "a model that returns a key-value cache cannot be exported; give it use_cache=False, "
+            "or export it with generate=True"
         ) from error
     if path is not None:
         contents.write(os.fspath(path), texts, constants)

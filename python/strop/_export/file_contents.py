@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from strop._checkpoint import Collector
 from strop._common.paths import PathLike
 from strop._export import program_export, pytrees
-from strop._export.opened import LAYOUT_KEY, PROGRAM_KEY
+from strop._export.opened import GENERATION_KEY, INFERENCE_KEYS, LAYOUT_KEY, PROGRAM_KEY
 from strop._native import native
 
 
@@ -30,6 +30,7 @@ class Contents:
             ]
         self._names = {id(x): key for key, x in reversed(state.items())}
         self._kept: list[Any] = [state]
+        self.rules: dict[str, Any] | None = None  # If it generates.
         # By key; the most general last.
         self.programs: dict[str, list[program_export.TracedProgram]] = {}
 
@@ -56,14 +57,14 @@ class Contents:
         )
 
     def encode_all(self) -> tuple[dict[str, str], dict[str, Tensor]]:
-        texts = {}
+        texts = {} if self.rules is None else {GENERATION_KEY: json.dumps(self.rules)}
         constants: dict[str, Tensor] = {}
         for key in self.programs:
             texts[key], own = self.encode(key)
             constants |= own
         return texts, constants
 
-    def quantize(self, precisions: Mapping[int, str]) -> None:
+    def quantize(self, precisions: Mapping[int, native.Quantization]) -> None:
         """By the identity of the parameters."""
         by_name = {
             self._names[key]: precision
@@ -71,14 +72,13 @@ class Contents:
             if key in self._names
         }
         self.layout["lossy"] = bool(by_name)
-        for each in self.programs[PROGRAM_KEY] if by_name else ():
-            assert isinstance(each.program, native.Executable)
-            each.program = each.program.quantized(
-                [
-                    by_name.get(str(x), "fp32") if isinstance(x, str) else "fp32"
-                    for x in each.sources
-                ]
-            )
+        full = native.Quantization("fp32")
+        for key in INFERENCE_KEYS if by_name else ():
+            for each in self.programs.get(key, ()):
+                assert isinstance(each.program, native.Executable)
+                each.program = each.program.quantized(
+                    [by_name.get(x, full) if isinstance(x, str) else full for x in each.sources]
+                )
 
     def write(
         self, path: PathLike, texts: Mapping[str, str], constants: Mapping[str, Tensor]

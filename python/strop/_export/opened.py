@@ -1,4 +1,4 @@
-"""`strop.open`: an exported file as a module."""
+"""An exported file as a module."""
 
 import json
 import os
@@ -20,6 +20,9 @@ from strop._tuning import fingerprints_of, pins_of
 PROGRAM_KEY = "strop.program"
 TRAIN_KEY = "strop.train"  # The programs with gradients, in each mode.
 EVAL_KEY = "strop.eval"
+ENCODER_KEY = "strop.encoder"  # Of a model that generates, whose program is then its decoder's step.
+GENERATION_KEY = "strop.generation"
+INFERENCE_KEYS = (PROGRAM_KEY, ENCODER_KEY)
 LAYOUT_KEY = "strop.layout"
 
 Root = TypeVar("Root", bound=nn.Module)
@@ -139,7 +142,7 @@ class Opened(Part, EngineModule):
     def _attach(self) -> None:
         texts, constants = self._strop_source
         self._strop = (
-            {key: _Bound(self, text, constants) for key, text in texts.items()},
+            {key: _Bound(self, text, constants) for key, text in texts.items() if key != GENERATION_KEY},
             native.ModuleCache(),
             list(self.modules())[1:],
             pins_of(self),
@@ -150,7 +153,7 @@ class Opened(Part, EngineModule):
         return self._strop[1]
 
     def __getstate__(self) -> dict[str, Any]:
-        _follow_changes(self)
+        follow_changes(self)
         return {key: x for key, x in super().__getstate__().items() if key != "_strop"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -159,9 +162,9 @@ class Opened(Part, EngineModule):
 
     @torch.compiler.disable(reason="an opened file runs on the engine already")
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        _follow_changes(self)
+        follow_changes(self)
         packages, cache, parts, _, _ = self._strop
-        bound = packages[PROGRAM_KEY if len(packages) == 1 else _key_for(self, parts)]
+        bound = packages[_key_for(self, parts) if TRAIN_KEY in packages else PROGRAM_KEY]
         leaves = bound.leaves_of(args, kwargs)
         try:
             weights = [table[name] for table, name in bound.slots]
@@ -189,13 +192,14 @@ def is_trainable(model: Opened) -> bool:
     return TRAIN_KEY in model._strop_source[0]
 
 
-def _follow_changes(model: Opened) -> None:
+def follow_changes(model: Opened) -> None:
     """A lossy program was checked on the weights in its file, and lasts until they change."""
     _, _, _, pins, fingerprints = model._strop
     if fingerprints is not None and not fingerprints.hold():
         texts, constants = model._strop_source
-        text, more = native.dequantize_package(texts[PROGRAM_KEY], constants)
-        model._strop_source = texts | {PROGRAM_KEY: text}, constants | more
+        for key in texts.keys() & INFERENCE_KEYS:
+            text, more = native.dequantize_package(texts[key], constants, f"{key}.widened")
+            model._strop_source = texts, constants = texts | {key: text}, constants | more
         model._strop_lossy = False
         model._attach()
         warnings.warn(
@@ -206,47 +210,11 @@ def _follow_changes(model: Opened) -> None:
 
 
 def is_lossy(model: Opened) -> bool:
-    _follow_changes(model)
+    follow_changes(model)
     return model._strop_lossy
 
 
 def exported_by(model: Opened, train: bool) -> tuple[dict[str, str], dict[str, Tensor]]:
     texts, constants = model._strop_source
-    return texts if train else {PROGRAM_KEY: texts[PROGRAM_KEY]}, constants
-
-
-def open(path: PathLike) -> nn.Module:
-    """The model in a file from `export`, with the original's state dict, inputs and results."""
-    with _checkpoint.refusing(path), torch.inference_mode(False):
-        file = native.Checkpoint(os.fspath(path))
-        metadata, tree, stored = (
-            file.metadata(),
-            _checkpoint.tree_of(file),
-            _checkpoint.stored_in(file),
-        )
-        if PROGRAM_KEY not in metadata or not isinstance(tree, ModuleState):
-            raise LoadError(
-                "it holds no program; strop.export writes one, and strop.load reads checkpoints"
-            )
-        _checkpoint.verify(stored.values())
-        entries = {each.name: each for each in stored.values()}
-        tensors = {
-            name: torch.empty(x.shape, dtype=x.dtype, device="cpu") for name, x in entries.items()
-        }
-        _checkpoint.copy_all((entries[name], tensor) for name, tensor in tensors.items())
-
-        def tensor_of(each: Stored) -> Any:
-            return each.read() if each.is_array else tensors[each.name]
-
-        state = _checkpoint.with_stored(tree, tensor_of)
-        constants = {
-            key: tensor_of(x)
-            for key, x in stored.items()
-            if key.startswith("strop.") and key not in state
-        }
-        try:
-            layout = json.loads(metadata[LAYOUT_KEY])
-            keys = [PROGRAM_KEY, *((TRAIN_KEY, EVAL_KEY) if TRAIN_KEY in metadata else ())]
-            return Opened({key: metadata[key] for key in keys}, constants, state, layout)
-        except (KeyError, TypeError, AttributeError, RecursionError, json.JSONDecodeError) as error:
-            raise LoadError(f"its program is not valid: {error!r}") from None
+    kept = {key: x for key, x in texts.items() if train or key not in (TRAIN_KEY, EVAL_KEY)}
+    return kept, constants

@@ -149,13 +149,17 @@ class Search:
                 raise
             return None
 
+    def _dynamic_shapes(self, tensors: list[Tensor], fixed: int | None) -> Any:
+        shapes = torch.export.ShapesCollection()
+        for x in tensors:
+            shapes[x] = {d: Dim.AUTO for d, size in enumerate(x.shape) if size != fixed}
+        return shapes
+
     def _trace(self, sizes: Sizes, dynamic_shapes: Any = None, fixed: int | None = None) -> None:
         tensors = self._inputs(sizes)
         args, kwargs = self._call(tensors)
         if dynamic_shapes is None:
-            dynamic_shapes = torch.export.ShapesCollection()
-            for x in tensors:
-                dynamic_shapes[x] = {d: Dim.AUTO for d, size in enumerate(x.shape) if size != fixed}
+            dynamic_shapes = self._dynamic_shapes(tensors, fixed)
         with (
             _preserved(self._model),
             program_export.tracing(any_size=True, gradients=self.has_gradients),

@@ -6,6 +6,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.eval_frame import skip_code
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten
 
 from strop._private.aot import *

@@ -35,6 +35,11 @@ def sizes_down_to_one(enabled: bool) -> contextlib.AbstractContextManager[Any]:
     return patch
 
 
+def assume(condition: Any) -> None:
+    """Tells a trace something about its sizes. In eager, it checks it."""
+    torch._check(condition)
+
+
 def tracing_quietly() -> contextlib.AbstractContextManager[Any]:
     """Torch logs a traceback for each op that fails in a trace, even one that was only a try."""
     return mock.patch.object(logging.getLogger(FakeTensor.__module__), "disabled", True)

@@ -14,6 +14,7 @@ from strop._compiler import CompiledCall
 from strop._parallel import gathered, parallel_models
 from strop._tuning import accuracy, choices
 from strop._tuning.backends import OWN, PEERS, Backend, backend_named, register_backend
+from strop._tuning.divergence import Divergence
 from strop._tuning.profiling import Workload
 from strop._tuning.reports import Tuning
 from strop._tuning.trials import Metric, Trials
@@ -21,6 +22,7 @@ from strop._tuning.trials import Metric, Trials
 _OBJECTIVES = ("latency", "throughput", "first")
 _IN_PLACE = ("eager", "strop")
 _TOLERANCE = 1e-4
+_KL_TOLERANCE = 0.01
 
 
 @contextlib.contextmanager
@@ -82,7 +84,7 @@ def tune(
     budget_s: float = 120,
     objective: Literal["latency", "throughput", "first"] = "latency",
     *,
-    metric: Metric | None = None,
+    metric: Metric | Literal["kl"] | None = None,
     max_latency_s: float | None = None,
 ) -> Tuning:
     """Finds the fastest way to run each part of a model within `tolerance`, and installs it.
@@ -90,12 +92,16 @@ def tune(
     `model` is a module or anything that calls modules, and `data` an iterable of calls. `tolerance`
     bounds the relative L2 error of each output against eager, or else `metric(actual, expected)`.
     By default it is 1e-4, or for a model in half precision, four times that type's epsilon.
+    With `metric="kl"` it bounds the mean KL divergence of a model that generates, by default to 0.01.
     A single backend is installed if it passes, faster or not. docs/tuning.md has the rest.
     """
     if objective not in _OBJECTIVES:
         raise ValueError(f"objective must be one of {_OBJECTIVES}, not {objective!r}")
-    is_default, tolerance = tolerance is None, _TOLERANCE if tolerance is None else tolerance
-    if not budget_s > 0 or math.isnan(tolerance) or (tolerance < 0 and metric is None):
+    if not (metric is None or metric == "kl" or callable(metric)):
+        raise ValueError(f"metric must be 'kl' or a function of two results, not {metric!r}")
+    is_default, default = tolerance is None, _KL_TOLERANCE if metric == "kl" else _TOLERANCE
+    tolerance = default if tolerance is None else tolerance
+    if not budget_s > 0 or math.isnan(tolerance) or (tolerance < 0 and not callable(metric)):
         raise ValueError("budget_s must be positive, and tolerance must not be negative")
     if max_latency_s is not None and (objective != "throughput" or not max_latency_s > 0):
         raise ValueError("max_latency_s must be positive, and goes with objective='throughput'")
@@ -115,7 +121,7 @@ def tune(
             bar.set_description_str(step)
 
         say("recording")
-        trials = Trials(workload, metric, report, min(budget_s, 1e9), say)
+        trials = Trials(workload, Divergence() if isinstance(metric, str) else metric, report, min(budget_s, 1e9), say)
         parts = trials.record()
         noise = accuracy.rounding_noise(workload.paths) if is_default and metric is None else 0
         report.tolerance = noise or tolerance

@@ -165,7 +165,7 @@ class _OpenVino(Backend):
         return call
 
 
-OWN = ("eager", "strop", "strop-bf16", "strop-int8")
+OWN = ("eager", "strop", "strop-bf16", "strop-int8", "strop-int4")
 # By how long they take to build.
 PEERS: dict[str, Backend] = {each.name: each for each in (_OpenVino(), _OnnxRuntime(), _Inductor())}
 

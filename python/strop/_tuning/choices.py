@@ -1,5 +1,7 @@
 """A tuning choice: installing it on a part, and carrying it in a file."""
 
+import array
+import base64
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -29,12 +31,13 @@ class Choice:
     checksum: int = 0
     # Whether attention follows the layers in bf16. A file that does not say so was not checked so.
     attends: bool = True
+    input_rms: dict[str, list[float]] = field(default_factory=dict)  # From calibration, if any.
 
-    def precisions(self, part: nn.Module) -> list[tuple[nn.Parameter, str]]:
+    def precisions(self, part: nn.Module) -> list[tuple[nn.Parameter, native.Quantization]]:
         """The layers, as the engine takes them."""
         parameters = plain_parameters(part) if self.layers else {}
         names = {"bf16": "bf16+attention"} if self.attends else {}
-        return [(parameters[key], names.get(name, name)) for key, name in self.layers.items()]
+        return [(parameters[key], native.Quantization(names.get(name, name), self.input_rms.get(key, ()))) for key, name in self.layers.items()]
 
     def check(self, hook: CompiledCall) -> None:
         """Before each call. A lossy choice was only checked on the weights that it was made for."""
@@ -118,6 +121,11 @@ def describe_choices(root: nn.Module) -> dict[str, Any]:
             "backend": choice.backend,
             "layers": choice.layers,
             "attends": choice.attends,
+            "input_rms": {
+                key: base64.b64encode(array.array("f", rms)).decode()
+                for key, rms in choice.input_rms.items()
+                if key in choice.layers
+            },
             "checksum": choice.checksum,
             "builds": choice.delegate.builds if choice.delegate is not None else 0,
             "tolerance": choice.tolerance,
@@ -139,6 +147,8 @@ def _restored(part: nn.Module, saved: Mapping[str, Any]) -> tuple[Choice, str]:
         choice = Choice(
             name, layers, tolerance=saved["tolerance"], attends=saved.get("attends", False)
         )
+        for key, text in dict(saved.get("input_rms", {})).items():
+            choice.input_rms[key] = array.array("f", base64.b64decode(text)).tolist()
         finish_choice(part, choice)
         if layers and not all(p.is_cpu for p in part.parameters()):
             return plain, f"{name} needs the whole part on the CPU"

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import math
 import statistics
 import time
@@ -17,9 +18,11 @@ from strop._compiler import CompiledCall
 from strop._native import native
 from strop._tuning import accuracy, choices
 from strop._tuning.backends import OWN, PEERS, backend_named
+from strop._tuning.calibration import InputMeter
 from strop._tuning.choices import Choice
 from strop._tuning.deadline import OutOfTime, interrupted_after
 from strop._tuning.delegation import Delegate
+from strop._tuning.divergence import Divergence
 from strop._tuning.profiling import ModuleProfile, Workload
 from strop._tuning.reports import Candidate, Part, Tuning
 
@@ -71,7 +74,7 @@ class Trials:
     def __init__(
         self,
         workload: Workload,
-        metric: Metric | None,
+        metric: Metric | Divergence | None,
         report: Tuning,
         budget_s: float,
         say: Callable[[str], None],
@@ -87,6 +90,22 @@ class Trials:
     def left(self) -> float:
         return self._end - time.monotonic()
 
+    def _expect(self, call: Any) -> float:
+        """Notes what eager gives, and returns its seconds."""
+        with (
+            self._metric.recording(self._workload.paths)
+            if isinstance(self._metric, Divergence)
+            else contextlib.nullcontext()
+        ):
+            result, seconds = self._workload.run(call)
+        self._expected.append(copy.deepcopy(result))
+        return seconds
+
+    def _expect_logits(self) -> None:
+        if isinstance(self._metric, Divergence):
+            with self._workload.timing():
+                self._metric.expect()
+
     def record(self) -> list[nn.Module]:
         """Runs the calls eagerly, for as long as can be spared. Returns the outermost modules."""
         workload, seconds = self._workload, 0.0
@@ -95,12 +114,11 @@ class Trials:
             workload.run(workload.calls[0])
         with workload.timing() as (self._profiles, self._callees):
             for call in workload.calls:
-                result, taken = workload.run(call)
-                self._expected.append(copy.deepcopy(result))
-                seconds += taken
+                seconds += self._expect(call)
                 if seconds > allowance and len(self._expected) >= 2:
                     break
         del workload.calls[len(self._expected) :]
+        self._expect_logits()
         self._report.inspection = workload.inspection(self._profiles, seconds)
         if self._metric is None and not accuracy.has_outputs(self._expected[0]):
             raise ValueError("the model returns nothing that can be compared; give a metric")
@@ -113,8 +131,10 @@ class Trials:
 
     def search(self, names: list[str] | None, allows_only_rounding: bool) -> None:
         report = self._report
+        # Four bits are only ever faster where weights stream past a few rows.
+        own = [x for x in OWN if x != "strop-int4" or isinstance(self._metric, Divergence)]
         options = native.SearchOptions(
-            backends=names or [*OWN, *PEERS],
+            backends=names or [*own, *PEERS],
             are_named=names is not None,
             tolerance=report.tolerance,
             allows_only_rounding=allows_only_rounding,
@@ -160,13 +180,16 @@ class Trials:
             self._workload.calls[0], self._report.batch_size or min(self._report.seconds_by_batch)
         )
         with self._workload.timing():
-            self._expected.append(copy.deepcopy(self._workload.run(call)[0]))
+            self._expect(call)
+        self._expect_logits()
         self._workload.calls.append(call)
         self._timed = [call]
 
     def _worst(self, indices: Iterable[int]) -> tuple[float, str]:
         """The error, and the name of its output unless the user's metric has judged."""
         worst, metric = (-math.inf, ""), self._metric
+        if isinstance(metric, Divergence):
+            return metric.mean(indices), ""
         for i in indices:
             pair = self._workload.run(self._workload.calls[i])[0], self._expected[i]
             error, name = (
@@ -175,8 +198,21 @@ class Trials:
             worst = max(worst, (math.inf if math.isnan(error) else error, name))
         return worst
 
-    def _quantize(self, part: nn.Module, hook: CompiledCall, precision: str, end: float) -> None:
+    def _calibrate(self, weights: dict[str, nn.Parameter]) -> dict[str, list[float]]:
+        """On the calls that are not held out."""
+        with self._workload.timing(), InputMeter(weights) as meter:
+            for i in range(0, len(self._workload.calls), 2):
+                if isinstance(self._metric, Divergence):
+                    self._metric.replay(i)
+                else:
+                    self._workload.run(self._workload.calls[i])
+        return meter.input_rms()
+
+    def _quantize(self, part: nn.Module, hook: CompiledCall, precision: str, seconds: float) -> None:
         weights = {name: p for name, p in choices.plain_parameters(part).items() if p.dim() >= 2}
+        is_kl = isinstance(self._metric, Divergence)
+        if precision == "int4" or (precision == "int8" and is_kl):
+            hook.choice.input_rms = self._calibrate(weights)
         choices.set_layers(part, hook, dict.fromkeys(weights, precision))
         self._worst(self._searched)
         names = [name for name, weight in weights.items() if hook.cache.has_quantized(weight)]
@@ -184,26 +220,33 @@ class Trials:
             raise ValueError(f"it has no layer that {precision} suits")
         owners = {id(p): module for module in self._profiles for p in module.parameters(False)}
         owned = [(weights[name], owners.get(id(weights[name]), part)) for name in names]
-
-        def choose(layers: list[int]) -> None:
-            choices.set_layers(part, hook, {names[i]: precision for i in sorted(layers)})
-
-        def error_on(indices: list[int]) -> Callable[[list[int]], float]:
-            def error(layers: list[int]) -> float:
-                choose(layers)
-                return self._worst(indices)[0]
-
-            return error
-
+        layers = [_layer(weight, owner, self._profiles[owner]) for weight, owner in owned]
         rest = [i for i in range(len(self._workload.calls)) if i not in self._searched]
-        chosen = native.layers_to_quantize(
-            [_layer(weight, owner, self._profiles[owner]) for weight, owner in owned],
-            self._report.tolerance,
-            error_on(self._searched),
-            error_on(rest),
-            lambda: time.monotonic() < end,
-        )
-        choose(chosen)
+        end = time.monotonic() + seconds
+        # The search takes errors to add as squares, and a divergence is a square already.
+        measure: Callable[[float], float] = math.sqrt if is_kl else float
+
+        def search(narrow: str, tolerance: float, others: dict[str, str]) -> dict[str, str]:
+            def error(calls: list[int], chosen: list[int]) -> float:
+                # A layer is ranked by its own error. A divergence averages many tokens in a call.
+                is_alone = len(chosen) == 1 < len(names) and calls is not rest
+                narrowed = {names[i]: narrow for i in chosen}
+                choices.set_layers(part, hook, narrowed if is_alone else others | narrowed)
+                return measure(self._worst(calls[:2] if is_alone and is_kl else calls)[0])
+
+            chosen = native.layers_to_quantize(
+                layers,
+                measure(tolerance),
+                functools.partial(error, self._searched),
+                functools.partial(error, rest),
+                lambda: time.monotonic() < end,
+            )
+            return others | {names[i]: narrow for i in sorted(chosen)}
+
+        tolerance, wider = self._report.tolerance, {}
+        if precision == "int4" and self._worst(range(len(self._workload.calls)))[0] > tolerance:
+            wider = search("int8", tolerance - abs(tolerance) / 2, {})
+        choices.set_layers(part, hook, search(precision, tolerance, wider))
 
     def _build(self, part: nn.Module, name: str, seconds: float) -> native.Build:
         backend = None if name in OWN else backend_named(name)
@@ -214,8 +257,7 @@ class Trials:
         build = native.Build(native.BuildStatus.built, b"")
         with _installed(part, hook):
             if name.startswith("strop-"):
-                end = time.monotonic() + seconds / 3
-                self._quantize(part, hook, name.removeprefix("strop-"), end)
+                self._quantize(part, hook, name.removeprefix("strop-"), seconds / 3)
             build.error, build.worst_output = self._worst(range(len(self._workload.calls)))
         choices.finish_choice(part, choice)
         build.layers = list(choice.layers.items())

@@ -1,4 +1,4 @@
-// Ops that read, or add, at positions given by data.
+// Ops that read, write or add at positions given by data.
 #include "base/loop_nest.h"
 #include "kernels/move.h"
 #include "ops/definitions.h"
@@ -87,6 +87,22 @@ void gather(Planning& p, const Node& node) {
       pairing.cycles() * static_cast<double>(out.count()));
 }
 
+/// scatter(x, values, from): `x`, with each of the values where `gather` would have read it.
+void scatter(Planning& p, const Node& node) {
+  const Tensor x = p.read(node["x"]);
+  const Tensor values = p.read(node["values"]);
+  const Tensor out = p.result(node.result()).expect(x.dtype);
+  p.copy(x, out);
+  p.emit(
+      [pairing = Pairing(p, node["from"], out, values), size = size_of(x.dtype)](const Call& call) {
+        pairing.for_each(call, Team(),
+                         [&](int64_t rows, int64_t cols, auto target, auto lookups, auto source) {
+                           kernels::scatter(size, rows, cols, source, lookups, target);
+                         });
+      },
+      static_cast<double>(values.count()) / 4);
+}
+
 /// scatter_add(x, values, from, wrap): `x`, with each of the values added where `gather` would have
 /// read it. One thread does the adding, so that the order is always the same.
 ///
@@ -125,6 +141,10 @@ void scatter_add(Planning& p, const Node& node) {
 
 Definitions indexing() {
   return {{.schema = "gather(Tensor x, List from, bool wrap)", .plan = gather, .only_copies = true},
+          {.schema = "scatter(Tensor x, Tensor values, List from)",
+           .plan = scatter,
+           .results = like_x,
+           .only_copies = true},
           {.schema = "scatter_add(Real x, Tensor values, List from, bool wrap)",
            .plan = scatter_add,
            .results = floats_like_x,

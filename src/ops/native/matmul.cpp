@@ -11,11 +11,12 @@ namespace {
 
 /// linear(x, weights, epilogues, packed, spans): one result for each weight, which is depth x cols.
 /// The leading dimensions of `x` and of a result count rows; only their products have to agree.
-/// `packed` is optional: for each weight, none or [the result of `pack_weight`, its precision].
+/// `packed` is optional: for each weight, none or [the result of `pack_weight`, its precision], and
+/// then the input factors if it was packed with some.
 /// One more result, after a lone weight's, gets the sum of each row of `x`.
 void linear(Planning& p, const Node& node) {
   const Tensor x = p.read(node["x"]);
-  std::map<Precision, std::vector<Product>> products;
+  std::map<std::pair<Precision, int>, std::vector<Product>> products;
   const Argument* packed = node.find("packed");
   const size_t count = node["weights"].list().size();
   require(count == node.results.size() || (count == 1 && node.results.size() == 2),
@@ -29,6 +30,10 @@ void linear(Planning& p, const Node& node) {
     if (packed != nullptr && !packed->none() && !(*packed)[i].none()) {
       product.packed = p.read_vector((*packed)[i][0]);
       product.precision = precision_named((*packed)[i][1].text());
+      if ((*packed)[i].list().size() > 2) {
+        require(product.precision != Precision::bf16, "bf16 has no input factors");
+        product.input_factors = p.read_vector((*packed)[i][2]).expect(DType::f32, Dims{weight.sizes[0]}).address;
+      }
     }
     if (count < node.results.size()) {
       const Tensor sums = p.result(node.results[1]).expect(DType::f32);
@@ -37,7 +42,8 @@ void linear(Planning& p, const Node& node) {
               "cannot sum the rows of ", x.sizes, " to ", sums.sizes);
       product.row_sums = sums.address;
     }
-    products[product.precision].push_back(std::move(product));
+    const std::pair kind{product.precision, product.input_factors.buffer};
+    products[kind].push_back(std::move(product));
   }
   for (const auto& entry : products)
     emit_products(p, x, entry.second, ArithmeticArgument(node), SpansArgument(p, node));

@@ -10,21 +10,46 @@
 namespace strop {
 namespace {
 
-constexpr std::array kNames{"fp32", "int8", "bf16"};
+constexpr std::array kNames{"fp32", "int8", "bf16", "int4"};
 
-/// pack_weight(weight, precision): of a depth x cols weight, for `linear`; the words are int32.
+/// The depth, the columns, and how many such matrices a weight is.
+std::array<int64_t, 3> matrices_of(const Dims& sizes) {
+  require(sizes.size() == 2 || sizes.size() == 3, "a weight of ", sizes, " cannot be packed");
+  return {sizes[sizes.size() - 2], sizes.back(), sizes.size() == 3 ? sizes[0] : 1};
+}
+
+int64_t packed_words(Precision precision, const Dims& sizes) {
+  const auto [depth, cols, count] = matrices_of(sizes);
+  return product(std::array{count, kernels::quantized_words(precision, depth, cols)});
+}
+
+/// pack_weight(weight, precision, input_factors, importance): of a depth x cols weight, for
+/// `linear`, or of one for each expert. The words are int32. The last two are a `Calibration`.
 void pack_weight(Planning& p, const Node& node) {
-  const Tensor weight = p.read(node["weight"]).expect_real(2);
+  const Tensor weight = p.read(node["weight"]).expect_real();
   const Precision precision = precision_named(node["precision"].text());
   const Tensor out = p.result(node.result());
   expect_packed(out, precision, weight.sizes);
-  if (precision == Precision::bf16) return p.copy(weight, bf16_weight_in(out, weight.sizes));
+  if (precision == Precision::bf16)
+    return p.copy(weight.expect_real(2), bf16_weight_in(out, weight.sizes));
+  const std::array sizes = matrices_of(weight.sizes);
+  const auto vector = [&](const char* name) {
+    const Argument* given = node.find(name);
+    return given == nullptr ? Address() : p.read_vector(*given).expect(DType::f32, Dims{sizes[0]}).address;
+  };
   p.emit(
-      [=](const Call& call) {
-        kernels::pack_int8(call.matrix(weight), weight.sizes[0], weight.sizes[1],
-                           call.at<uint32_t>(out.address), call.team);
+      [=, factors = vector("input_factors"), importance = vector("importance")](const Call& call) {
+        const auto [depth, cols, count] = sizes;
+        for (int64_t i = 0; i < count; ++i) {
+          const kernels::Matrix from = call.matrix(weight).after(i * weight.strides[0]);
+          auto* to = call.at<uint32_t>(out.address, out.sizes[0] / count * i);
+          precision == Precision::int8
+              ? kernels::pack_int8(from, depth, cols, to, call.team, call.at<float>(factors))
+              : kernels::pack_int4(from, depth, cols, to, call.team, {call.at<float>(factors), call.at<float>(importance)});
+        }
       },
-      static_cast<double>(weight.count()), kernels::int8_scratch_bytes(weight.sizes[0]));
+      static_cast<double>(weight.count()),
+      std::max(kernels::int8_scratch_bytes(sizes[0]), kernels::pack_int4_scratch_bytes(sizes[0])));
 }
 
 /// pack_cast(x): a contiguous copy in the result's type, as autocast makes of a weight.
@@ -52,7 +77,7 @@ void pack_table(Planning& p, const Node& node) {
 Types pack_weight_results(const ArgumentView& a) {
   const Dims sizes = Argument(a.sizes("weight")).integers();
   const Precision precision = precision_named(a["precision"].text());
-  return {{DType::i32, {kernels::quantized_words(precision, sizes.at(0), sizes.at(1))}}};
+  return {{DType::i32, {packed_words(precision, sizes)}}};
 }
 
 Types pack_table_results(const ArgumentView& a) {
@@ -71,9 +96,9 @@ Precision precision_named(const std::string& name) {
 const char* name_of(Precision precision) { return kNames[static_cast<size_t>(precision)]; }
 
 void expect_packed(const Tensor& packed, Precision precision, const Dims& sizes) {
-  require(precision != Precision::full && sizes[0] <= kernels::kMaxQuantizedDepth, "a weight of ",
+  require(precision != Precision::full && matrices_of(sizes)[0] <= kernels::kMaxQuantizedDepth, "a weight of ",
           sizes, " cannot be packed in ", name_of(precision));
-  packed.expect(DType::i32, Dims{kernels::quantized_words(precision, sizes[0], sizes[1])});
+  packed.expect(DType::i32, Dims{packed_words(precision, sizes)});
 }
 
 Tensor bf16_weight_in(const Tensor& packed, const Dims& sizes) {
@@ -83,7 +108,7 @@ Tensor bf16_weight_in(const Tensor& packed, const Dims& sizes) {
 namespace ops {
 
 Definitions quantization() {
-  return {{.schema = "pack_weight(Tensor weight, str precision)",
+  return {{.schema = "pack_weight(Tensor weight, str precision, [Tensor input_factors], [Tensor importance])",
            .plan = pack_weight,
            .results = pack_weight_results,
            .is_kept = true},

@@ -27,10 +27,24 @@ Rule product_plus(const char* first, const char* second) {
   };
 }
 
+Rule grouped_product(const char* first, const char* second) {
+  return [first, second](Lowering& l) {
+    Value* x = l.floats(first);
+    Value* weights = l.floats(second);
+    require(x->rank() == 2 && weights->rank() == 3 && !l["offs"].none(),
+            "there is no kernel unless its groups are runs of rows");
+    return l.make("grouped_linear",
+                  {{"x", x}, {"weights", weights}, {"ends", l.operand("offs", DType::i64)}});
+  };
+}
+
 }  // namespace
 
 void add_products(Rules& rules) {
   rules.add({"mm", "bmm"}, plain_product("mat2"));
+  rules.add({"_grouped_mm"}, grouped_product("self", "mat2"));
+  // What Transformers traces in its place, unless the weights are bfloat16.
+  rules.add({"transformers.grouped_mm_fallback"}, grouped_product("input", "weight"));
   rules.add({"mv"}, plain_product("vec"));
   rules.add({"dot"}, plain_product("tensor"));
   rules.add({"addmm"}, product_plus("mat1", "mat2"));

@@ -1,4 +1,6 @@
-// Ops that add at positions given by a tensor: the gradients of those of indexing.cpp.
+// Ops that write or add at positions given by a tensor, such as the gradients of those of indexing.cpp.
+#include <cmath>
+
 #include "passes/lower/lowering.h"
 
 namespace strop::lowering {
@@ -9,6 +11,39 @@ Results index_add(Lowering& l) {
   require(x->rank() > 0, "it has no dimensions");
   Value* values = l.call("mul", {l.floats("source"), l.operand("alpha", DType::f32)});
   return l.add_at(x, l.dim("dim", x->rank()), l.tensor("index"), values);
+}
+
+Results index_copy(Lowering& l) {
+  Value* x = l.tensor("self");
+  Value* values = l.tensor("source");
+  Value* index = l.tensor("index");
+  require(x->rank() > 0 && values->rank() == x->rank() && index->rank() == 1,
+          "there is no kernel for a tensor with no dimensions");
+  require(values->dtype() == x->dtype() && index->dtype() == DType::i64,
+          "its operands are of different types");
+  const int64_t dim = l.dim("dim", x->rank());
+  require(values->sizes() == with_size(x->sizes(), dim, index->sizes()[0]),
+          "its source may be of other sizes");
+  Value* positions = l.reshape(index, with_size(Shape(x->rank(), 1), dim, index->sizes()[0]));
+  return l.make("scatter", {{"x", x}, {"values", values}, {"from", along(dim, positions)}});
+}
+
+/// What is out of range is counted in one more bin.
+Results histogram(Lowering& l) {
+  Value* x = l.tensor("self");
+  const auto low = static_cast<float>(l["min"].real());
+  const auto high = static_cast<float>(l["max"].real());
+  require(x->dtype() == DType::f32, "there is no kernel for ", x->dtype());
+  require(low < high && std::isfinite(high - low), "there is no kernel unless its range is given");
+  x = l.reshape(x, {product(x->sizes())});
+  const int64_t count = l["bins"].integer();
+  Value* bins = l.real(static_cast<double>(count));
+  Value* place = l.call("div", {l.call("mul", {l.call("sub", {x, l.real(low)}), bins}), l.real(high - low)});
+  place = l.call("minimum", {place, l.real(static_cast<double>(count - 1))});
+  place = l.call("where", {l.test("le", x, l.real(high)), place, bins});
+  place = l.call("where", {l.test("le", l.real(low), x), place, bins});
+  Value* counts = l.add_at(l.zeros({count + 1}), 0, l.cast(place, DType::i64), l.expand(l.real(1), x->sizes()));
+  return l.slice(counts, 0, 0, count);
 }
 
 Results scatter_add(Lowering& l) {
@@ -120,6 +155,8 @@ void drop_bag_leftovers(Graph& graph) {
 
 void add_scattering(Rules& rules) {
   rules.add({"index_add"}, index_add);
+  rules.add({"index_copy"}, index_copy);
+  rules.add({"histc"}, histogram);
   rules.add({"scatter_add"}, scatter_add);
   rules.add({"index_put", "_unsafe_index_put"}, index_put);
   rules.add({"embedding_dense_backward"}, embedding_gradient);
