@@ -107,7 +107,7 @@ def _llama_races(name: str, options: argparse.Namespace) -> Iterator[Race]:
             calls = [torch.randint(3, 1000, (1, 64))]
             backend = f"strop-{width}"
             report = strop.tune(generate, calls, math.inf, backend, 600, metric="kl")
-            assert report.parts[""].backend == backend, report
+            assert [part.backend for part in report.parts.values()] == [backend], report
         opened = None
         with llama_cpp.serving(model, width) as peer:
             for sequences, prompt in (BATCHES[each] for each in options.batches):

@@ -6,12 +6,13 @@
 #define HWY_TARGET_INCLUDE "kernels/pack_int4.cpp"
 #include <hwy/foreach_target.h>
 // Per-target headers come after foreach_target.h.
-#include "kernels/int4-inl.h"
+#include "kernels/packed_dots-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace strop::kernels::HWY_NAMESPACE {
 namespace {
 
+using packed::Int4Layout;
 using packed::kColumns;
 
 /// Fifteen of the largest step span twice this.
@@ -97,28 +98,27 @@ HWY_INLINE V normalise(float* x, int64_t depth, const float* input_factors) {
   return hn::IfThenElse(is_bad, splat(kNaN), scale);
 }
 
-void pack_columns(float* x, int64_t depth, Calibration calibration, uint32_t* to) {
+void pack_columns(float* x, int64_t depth, Calibration calibration, int64_t plane, uint32_t* to, uint32_t* tail) {
   const auto add_bits = [](V number, int shift, uint32_t* word) HWY_ATTR {
     const W bits = hn::And(hn::NearestInt(number), splat_word(255));
     store_words(hn::Or(load_words(word), hn::ShiftLeftSame(bits, shift)), word);
   };
-  uint32_t* tail = to + packed::pairs(depth) * packed::kPairWords;
   store(normalise(x, depth, calibration.input_factors), reinterpret_cast<float*>(tail));
   W rounded = hn::Zero(Ints());
   W sixteenths = hn::Zero(Ints());
-  for (int64_t first = 0, block = 0; first < depth; first += packed::kBlock, ++block) {
-    const int64_t count = std::min(packed::kBlock, depth - first);
+  for (int64_t first = 0, block = 0; first < depth; first += Int4Layout::kBlock, ++block) {
+    const int64_t count = std::min(Int4Layout::kBlock, depth - first);
     const float* values = x + first * kColumns;
     Grid grid = {};
     fit_grid(values, calibration.importance != nullptr ? calibration.importance + first : nullptr, count, grid);
-    uint32_t* pair = to + block / 2 * packed::kPairWords;
+    uint32_t* pair = to + block / 2 * kColumns;
     const int which = static_cast<int>(block % 2);
     add_bits(hn::Mul(grid.step, splat(16)), 16 * which, pair);
     add_bits(grid.offset, 16 * which + 8, pair);
     const V inverse = hn::Div(splat(1), grid.step);
     for (int k = 0; k < count; ++k) {
       const V n = level_of(load(values + k * kColumns), grid.offset, inverse);
-      add_bits(n, k % 4 * 8 + k / 16 * 4, pair + (1 + 4 * which + k % 16 / 4) * kColumns);
+      add_bits(n, k % 4 * 8 + k / 16 * 4, pair + (1 + 4 * which + k % 16 / 4) * plane);
       const W exact = hn::NearestInt(hn::Mul(hn::MulAdd(n, grid.step, grid.offset), splat(16)));
       sixteenths = hn::Add(sixteenths, exact);
       rounded = hn::Add(rounded, hn::ShiftRight<4>(hn::Add(exact, splat_word(8))));
@@ -128,11 +128,15 @@ void pack_columns(float* x, int64_t depth, Calibration calibration, uint32_t* to
   store(hn::Mul(hn::ConvertTo(Floats(), sixteenths), splat(1.0F / 16)), reinterpret_cast<float*>(tail + 2 * kColumns));
 }
 
-void pack_int4_group(Matrix weights, int64_t depth, int64_t cols, Calibration calibration, uint32_t* to, float* room) {
-  std::fill_n(to, packed::int4_group_words(depth), 0);
+void pack_int4_group(Matrix weights, int64_t depth, int64_t all_cols, int64_t group, Calibration calibration, uint32_t* to, float* room) {
+  const Int4Layout layout(depth, all_cols);
+  const int64_t cols = std::min(kColumns, all_cols - group * kColumns);
+  uint32_t* first = to + layout.start(group);
+  for (int64_t i = 0; i < Int4Layout::kPlanes; ++i) std::fill_n(first + i * layout.plane, layout.pairs * kColumns, 0);
   if (cols < kColumns) fill_floats(0, depth * kColumns, room);
-  convert(weights, depth, cols, {room, kColumns, 1});
-  for (int64_t col = 0; col < cols; col += kLanes) pack_columns(room + col, depth, calibration, to + col);
+  convert(weights.from(0, group * kColumns), depth, cols, {room, kColumns, 1});
+  for (int64_t col = 0; col < kColumns; col += kLanes)
+    pack_columns(room + col, depth, calibration, layout.plane, first + col, to + layout.tail(group) + col);
 }
 
 }  // namespace
@@ -149,9 +153,7 @@ int64_t pack_int4_scratch_bytes(int64_t depth) { return depth * packed::kColumns
 void pack_int4(Matrix weights, int64_t depth, int64_t cols, uint32_t* packed, const Team& team,
                Calibration calibration) {
   team.parallel_for(ceil_div(cols, packed::kColumns), [&](int64_t group, const Team& member) {
-    const int64_t col = group * packed::kColumns;
-    HWY_DYNAMIC_DISPATCH(pack_int4_group)(weights.from(0, col), depth, std::min(packed::kColumns, cols - col), calibration,
-        packed + group * packed::int4_group_words(depth), member.scratch<float>());
+    HWY_DYNAMIC_DISPATCH(pack_int4_group)(weights, depth, cols, group, calibration, packed, member.scratch<float>());
   });
 }
 

@@ -411,7 +411,7 @@ bool suits_pairs(Arithmetic arithmetic, int64_t rows, int64_t depth, int64_t col
 
 bool streams_through_tiles(Arithmetic arithmetic, int64_t rows, int64_t depth,
                            std::span<const Factor> factors) {
-  if (arithmetic != Arithmetic::bf16 || depth % kBlockSide != 0) return false;
+  if (arithmetic != Arithmetic::bf16 || rows <= 2 || depth % kBlockSide != 0) return false;
   int64_t count = 0;
   for (const Factor& factor : factors) {
     if (!is_in_words(factor.b.transposed()) || factor.accumulates || factor.cols < kBlockSide)

@@ -9,7 +9,7 @@ namespace strop::kernels {
 bool suits_pairs(Arithmetic arithmetic, int64_t rows, int64_t depth, int64_t cols);
 
 /// Whether tiles would read these factors in place, and there is enough of them. They do that
-/// faster than vectors widen them, even for one row.
+/// faster than vectors widen them, for more than two rows.
 bool streams_through_tiles(Arithmetic arithmetic, int64_t rows, int64_t depth,
                            std::span<const Factor> factors);
 

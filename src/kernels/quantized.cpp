@@ -12,7 +12,7 @@
 #define HWY_TARGET_INCLUDE "kernels/quantized.cpp"
 #include <hwy/foreach_target.h>
 // Per-target headers come after foreach_target.h.
-#include "kernels/int4-inl.h"
+#include "kernels/packed_dots-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace strop::kernels::HWY_NAMESPACE {
@@ -22,8 +22,8 @@ constexpr int64_t kGroup = packed::kColumns;
 int64_t group_words(int64_t words) { return packed::int8_group_words(4 * words); }
 
 constexpr int64_t kMostRows = 256;
-/// Up to this many rows multiply int4 as it is. For more, it is widened to bytes first.
-constexpr int64_t kMostInt4Rows = 12;
+/// Up to this many rows go by dot products, which read the weights once and in many streams.
+constexpr int64_t kMostDottedRows = 8;
 
 /// Rows are converted this many at a time, which keeps them in the second-level cache. More of them
 /// share the cost of widening int4.
@@ -256,12 +256,11 @@ HWY_INLINE void for_groups(const Problem& p, Rectangle area, const Body& body) {
   int64_t first_group = area.col;
   for (size_t f = 0; f < p.factors.size(); first_group -= ceil_div(p.factors[f++].cols, kGroup)) {
     const Int8Factor& factor = p.factors[f];
-    const int64_t size = factor.is_int4 ? packed::int4_group_words(p.depth) : packed::int8_group_words(p.depth);
     const int64_t end = std::min((first_group + area.cols) * kGroup, factor.cols);
     for (int64_t col = std::max<int64_t>(first_group, 0) * kGroup, reported = col; col < end;
          col += kGroup) {
       const int64_t cols = std::min(kGroup, end - col);
-      body(factor, factor.packed + col / kGroup * size, factor.out + area.row * factor.cols + col, cols);
+      body(factor, col / kGroup, factor.out + area.row * factor.cols + col, cols);
       const int64_t done = col + cols - reported;
       if (reported + done == end || (done >= 2 * kGroup && done * area.rows >= 4096)) {
         p.finished(f, {area.row, area.rows, reported, done});
@@ -277,16 +276,14 @@ void multiply_area(const Problem& p, Rectangle area, uint32_t* scratch) {
   uint32_t* widened = convert_area(p, area, By::kBias, converted, scratch);
   const int64_t tiles = ceil_div(area.rows, By::kRows);
   const int64_t turns = tiles * (kGroup / By::kWidth);
-  for_groups(p, area, [&](const Int8Factor& factor, const uint32_t* group, float* out, int64_t cols) HWY_ATTR {
-    const int64_t pairs = packed::pairs(p.depth);
-    const int64_t words = factor.is_int4 ? 16 * pairs : ceil_div(p.depth, 4);
+  for_groups(p, area, [&](const Int8Factor& factor, int64_t index, float* out, int64_t cols) HWY_ATTR {
+    const packed::Int4Layout layout(p.depth, factor.cols);
+    const int64_t words = factor.is_int4 ? 16 * layout.pairs : ceil_div(p.depth, 4);
+    const uint32_t* group = factor.is_int4 ? widened : factor.packed + index * group_words(words);
+    if (factor.is_int4) widen_int4(factor.packed, layout, index, widened);
     // While this group is multiplied, the next one arrives from memory.
-    const int64_t next = factor.is_int4 ? packed::int4_group_words(p.depth)
-                         : turns > 1    ? group_words(words)
-                                        : 16 * kGroup;
-    const int64_t step = std::min<int64_t>(ceil_div(factor.is_int4 ? 9 * kGroup / 4 : 4 * kGroup, turns), turns > 1 ? 128 : 256);
-    auto ahead = reinterpret_cast<uintptr_t>(group + next);
-    if (factor.is_int4) widen_int4(std::exchange(group, widened), pairs, widened);
+    const int64_t step = factor.is_int4 ? 0 : std::min<int64_t>(ceil_div(4 * kGroup, turns), 128);
+    auto ahead = reinterpret_cast<uintptr_t>(group + (factor.is_int4 ? 0 : group_words(words)));
     for (int64_t at = 0; at < cols; at += By::kWidth) {
       for (int64_t t = 0; t < tiles; ++t, ahead += step * words) {
         const int64_t row = By::first_row(t, tiles, area.rows);
@@ -297,22 +294,35 @@ void multiply_area(const Problem& p, Rectangle area, uint32_t* scratch) {
   });
 }
 
-/// For a few rows, and factors that are all int4.
 template <class Dot>
 void dot_area(const Problem& p, Rectangle area, uint32_t* scratch) {
   using Byte = std::conditional_t<Dot::kBias == 0, uint8_t, int8_t>;
+  constexpr int64_t kBlock = packed::Int4Layout::kBlock;
   Converted a;
   auto* block_sums = reinterpret_cast<float*>(convert_area(p, area, Dot::kBias, a, scratch));
-  const int64_t pairs = packed::pairs(p.depth);
-  for (int64_t r = 0; r < area.rows; ++r) {
+  const bool has_int4 = std::ranges::any_of(p.factors, &Int8Factor::is_int4);
+  for (int64_t r = 0; r < area.rows && has_int4; ++r) {
     const auto* bytes = reinterpret_cast<const Byte*>(a.words + r * a.stride);
-    for (int64_t block = 0; block < 2 * pairs; ++block, bytes += packed::kBlock)
-      block_sums[r * a.stride + block] = static_cast<float>(std::accumulate(bytes, bytes + packed::kBlock, 0));
+    for (int64_t block = 0; block < round_up(p.depth, 2 * kBlock) / kBlock; ++block, bytes += kBlock)
+      block_sums[r * a.stride + block] = static_cast<float>(std::accumulate(bytes, bytes + kBlock, 0));
   }
-  for_groups(p, area, [&](const Int8Factor& factor, const uint32_t* group, float* out, int64_t cols) HWY_ATTR {
-    HWY_ALIGN float sums[kMostInt4Rows * kGroup];
-    dot_int4<Dot>({a.words, block_sums, a.stride, area.rows}, group, pairs, sums);
-    const auto* scales = reinterpret_cast<const float*>(group + pairs * packed::kPairWords);
+  const ByteRows rows{a.words, block_sums, a.stride, area.rows};
+  for_groups(p, area, [&](const Int8Factor& factor, int64_t index, float* out, int64_t cols) HWY_ATTR {
+    if (!factor.is_int4) {
+      HWY_ALIGN uint32_t exact[kMostDottedRows * kGroup];
+      const int64_t words = ceil_div(p.depth, 4);
+      const uint32_t* group = factor.packed + index * group_words(words);
+      fetch_streams(group + words * kGroup, 8, 16);
+      dot_int8<Dot>(rows, group, words, exact);
+      return store_results(exact, area.rows, kGroup, a, 0, {group, words, out, factor.cols, cols});
+    }
+    HWY_ALIGN float sums[kMostDottedRows * kGroup];
+    const packed::Int4Layout layout(p.depth, factor.cols);
+    const uint32_t* tail = factor.packed + layout.tail(index);
+    fetch_streams(tail, 4, 16);
+    fetch_streams(tail + 2 * kGroup, 4, 16);
+    dot_int4<Dot>(rows, factor.packed + layout.start(index), layout, sums);
+    const auto* scales = reinterpret_cast<const float*>(tail);
     for (int64_t r = 0; r < area.rows; ++r) {
       for_vectors(cols, [&](int64_t i, int64_t n) HWY_ATTR {
         const V sum = hn::NegMulAdd(splat(static_cast<float>(a.zeros[r])), load(scales + 2 * kGroup + i),
@@ -331,11 +341,12 @@ int64_t scratch_bytes(int64_t depth) {
 void multiply_all(Matrix a, int64_t rows, int64_t depth, std::span<const Int8Factor> factors,
                   FactorFinished finished, const Team& team, const float* input_factors) {
   const Instructions& unit = instructions();
-  const TileUnit* tiles = rows > 4 ? unit.tiles : nullptr;
+  static const int64_t most = getenv("MOST") ? atoi(getenv("MOST")) : kMostDottedRows;
+  const TileUnit* tiles = rows > most ? unit.tiles : nullptr;
   const bool has_dots = unit.byte_dots && has_byte_dots();
   const bool is_int4 = std::ranges::all_of(factors, &Int8Factor::is_int4);
   auto multiply = has_dots ? multiply_area<ByVectors<ByteDots>> : multiply_area<ByVectors<WidenedBytes>>;
-  if (is_int4 && rows <= kMostInt4Rows) multiply = has_dots ? dot_area<ByteDots> : dot_area<WidenedBytes>;
+  if (rows <= most) multiply = has_dots ? dot_area<ByteDots> : dot_area<WidenedBytes>;
   if (tiles != nullptr) multiply = multiply_area<ByTiles>;
   int64_t groups = 0;
   for (const Int8Factor& factor : factors) groups += ceil_div(factor.cols, kGroup);
@@ -406,9 +417,8 @@ HWY_EXPORT(find_dots);
 Instructions dot_instructions() { return HWY_DYNAMIC_DISPATCH(find_dots)(); }
 
 int64_t quantized_words(Precision precision, int64_t depth, int64_t cols) {
-  return ceil_div(cols, packed::kColumns) *
-         (precision == Precision::int4 ? packed::int4_group_words(depth)
-          : packed::int8_group_words(precision == Precision::int8 ? depth : 2 * depth));
+  if (precision == Precision::int4) return packed::Int4Layout(depth, cols).words();
+  return ceil_div(cols, packed::kColumns) * packed::int8_group_words(precision == Precision::int8 ? depth : 2 * depth);
 }
 
 int64_t int8_scratch_bytes(int64_t depth) { return HWY_DYNAMIC_DISPATCH(scratch_bytes)(depth); }

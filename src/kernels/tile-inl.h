@@ -221,55 +221,63 @@ inline HWY_MAYBE_UNUSED void multiply(const Tile& tile, const float* panel, int6
   }
 }
 
-/// out[r][c] = row r of `a` times row c of `b`, for kRows x 4 pairs; both are read along the rows.
-/// Only `cols` rows of `b` exist.
-template <int64_t kRows, class T>
-HWY_INLINE void dot_tile(Matrix a, Matrix b, int64_t cols, int64_t depth, float* out,
-                         int64_t stride) {
-  V sums[kRows][4];
-  const T* weights[4];
-#pragma GCC unroll 4
-  for (int64_t c = 0; c < 4; ++c) {
-    weights[c] = b.at<T>(std::min(c, cols - 1), 0);
-#pragma GCC unroll 4
-    for (int64_t r = 0; r < kRows; ++r) sums[r][c] = zero();
-  }
-  for_vectors(depth, [&](int64_t k, int64_t n) __attribute__((always_inline)) HWY_ATTR {
-    V w[4];
-#pragma GCC unroll 4
-    for (int64_t c = 0; c < 4; ++c) w[c] = load(weights[c] + k, n);
+/// out[r][c] = row r of `a` times row c of `b`, for up to kRows x kCols pairs; both are read along
+/// the rows. The c are multiples of `gap`, below `cols`.
+template <int64_t kRows, int64_t kCols, class T>
+HWY_INLINE void dot_tile(Matrix a, int64_t rows, Matrix b, int64_t cols, int64_t gap, int64_t depth,
+                         float* out, int64_t stride) {
+  V sums[kRows][kCols];
+  const T* weights[kCols];
+  const float* inputs[kRows];
+#pragma GCC unroll 8
+  for (int64_t c = 0; c < kCols; ++c) {
+    weights[c] = b.at<T>(c * gap < cols ? c * gap : 0, 0);
 #pragma GCC unroll 4
     for (int64_t r = 0; r < kRows; ++r) {
-      const V x = load(a.at(r, 0) + k, n);
+      sums[r][c] = zero();
+      inputs[r] = a.at(std::min(r, rows - 1), 0);
+    }
+  }
+  for_vectors(depth, [&](int64_t k, int64_t n) __attribute__((always_inline)) HWY_ATTR {
+    V x[kRows];
 #pragma GCC unroll 4
-      for (int64_t c = 0; c < 4; ++c) sums[r][c] = hn::MulAdd(x, w[c], sums[r][c]);
+    for (int64_t r = 0; r < kRows; ++r) x[r] = load(inputs[r] + k, n);
+#pragma GCC unroll 8
+    for (int64_t c = 0; c < kCols; ++c) {
+      const V w = load(weights[c] + k, n);
+      __builtin_prefetch(reinterpret_cast<const char*>(weights[c] + k) + 512, 0, 3);
+#pragma GCC unroll 4
+      for (int64_t r = 0; r < kRows; ++r) sums[r][c] = hn::MulAdd(x[r], w, sums[r][c]);
     }
   });
 #pragma GCC unroll 4
   for (int64_t r = 0; r < kRows; ++r) {
-#pragma GCC unroll 4
-    for (int64_t c = 0; c < 4; ++c) {
-      if (c < cols) out[r * stride + c] = sum_of(sums[r][c]);
+#pragma GCC unroll 8
+    for (int64_t c = 0; c < kCols; ++c) {
+      if (r < rows && c * gap < cols) out[r * stride + c * gap] = sum_of(sums[r][c]);
+    }
+  }
+}
+
+/// A tile's rows of `b` lie far apart, so that each goes on through memory as a stream of its own.
+/// A core gets half as much again from eight streams as from one.
+template <int64_t kRows, int64_t kCols, class T>
+HWY_NOINLINE void dot_streams(Matrix a, int64_t rows, Matrix b, int64_t cols, int64_t depth,
+                              float* out, int64_t stride) {
+  const int64_t gap = ceil_div(cols, kCols);
+  for (int64_t c = 0; c < gap; ++c) {
+    for (int64_t r = 0; r < rows; r += kRows) {
+      dot_tile<kRows, kCols, T>(a.from<float>(r, 0), rows - r, b.from<T>(c, 0), cols - c, gap, depth,
+                                out + r * stride + c, stride);
     }
   }
 }
 
 template <class T>
-HWY_NOINLINE void dot_rows_as(Matrix a, int64_t rows, Matrix b, int64_t cols, int64_t depth,
+HWY_INLINE void dot_rows_as(Matrix a, int64_t rows, Matrix b, int64_t cols, int64_t depth,
                               float* out, int64_t stride) {
-  constexpr int64_t kMost = kTileRows / 2;
-  for (int64_t c = 0; c < cols; c += 4) {
-    const Matrix w = b.from<T>(c, 0);
-    int64_t r = 0;
-    for (; r + kMost <= rows; r += kMost) {
-      dot_tile<kMost, T>(a.from<float>(r, 0), w, cols - c, depth, out + r * stride + c, stride);
-    }
-    for (; r + 2 <= rows; r += 2) {
-      dot_tile<2, T>(a.from<float>(r, 0), w, cols - c, depth, out + r * stride + c, stride);
-    }
-    if (r < rows)
-      dot_tile<1, T>(a.from<float>(r, 0), w, cols - c, depth, out + r * stride + c, stride);
-  }
+  const auto dot = rows == 1 ? dot_streams<1, 8, T> : rows == 2 ? dot_streams<2, 6, T> : dot_streams<kTileRows / 2, 6, T>;
+  dot(a, rows, b, cols, depth, out, stride);
 }
 
 template <class T>
