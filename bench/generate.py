@@ -90,7 +90,7 @@ def llama(name: str) -> Any:
         intermediate_size=inner,
         vocab_size=vocabulary,
         tie_word_embeddings=True,
-        pad_token_id=0,
+        eos_token_id=None,  # As for the peer, nothing ends a sequence.
     )
     return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 
@@ -166,9 +166,8 @@ def _whisper_races(name: str, options: argparse.Namespace) -> Iterator[Race]:
     config.language, config.task = "en", "transcribe"
     start = [config.decoder_start_token_id, config.lang_to_id["<|en|>"]]
     start += [config.task_to_id["transcribe"], config.no_timestamps_token_id]
-    # The input is noise. Without the end and the timestamps, each side gives all the tokens.
-    special = range(config.eos_token_id, model.config.vocab_size)
-    config.suppress_tokens = sorted({*config.suppress_tokens, *special})
+    # The input is noise. Without the end, each side gives all the tokens.
+    config.suppress_tokens = [*config.suppress_tokens, config.eos_token_id]
     generate = functools.partial(_exactly, model, features)
     expected = generate(tokens)
     strop.compile(model)

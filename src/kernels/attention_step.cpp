@@ -55,14 +55,35 @@ struct Rows {
   int64_t stride;
 };
 
-/// It also starts to fetch the next block, if there is one.
-HWY_NOINLINE Rows block_of(Matrix from, int64_t count, int64_t depth, bool has_next, float* room) {
-  const int64_t bytes = depth * size_of(from.type);
-  const int64_t step = from.row_stride * size_of(from.type);
-  const char* next = static_cast<const char*>(from.data) + (has_next ? kBlock * step : 0);
-  for (int64_t r = 0; r < count; ++r, next += step) {
-    for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch(next + at, 0, 2);
+/// Starts to fetch one head's share of a block, as four streams of keys and four of values. Where
+/// the heads of a position lie together, a share is some positions and not some of each position.
+HWY_INLINE void fetch_block(const Attention& p, int64_t item, int64_t head, int64_t key) {
+  struct Share {
+    const char* first;
+    int64_t stride, bytes, begin, end;
+  };
+  constexpr int64_t kRows = kBlock / 4;
+  const auto share_of = [&](const Heads& heads, int64_t depth) {
+    const int64_t ways = heads.head_stride == depth ? p.key_heads : 1;
+    const int64_t size = size_of(heads.first.type);
+    const Matrix rows = heads.of(item, ways > 1 ? 0 : head).from(key, 0);
+    return Share{static_cast<const char*>(rows.data), rows.row_stride * size, ways * depth * size,
+                 head % ways * kRows / ways, (head % ways + 1) * kRows / ways};
+  };
+  const Share k = share_of(p.k, p.depth);
+  const Share v = share_of(p.v, p.value_depth);
+  for (int64_t r = std::min(k.begin, v.begin); r < std::max(k.end, v.end); ++r) {
+    for (int64_t at = 0; at < std::max(k.bytes, v.bytes); at += 64) {
+#pragma GCC unroll 4
+      for (int64_t row = r; row < r + kBlock; row += kRows) {
+        __builtin_prefetch(k.first + row * k.stride + at, 0, 2);
+        __builtin_prefetch(v.first + row * v.stride + at, 0, 2);
+      }
+    }
   }
+}
+
+HWY_NOINLINE Rows block_of(Matrix from, int64_t count, int64_t depth, float* room) {
   if (from.type == DType::f32 && count == kBlock && depth % kLanes == 0)
     return {from.at(0, 0), from.row_stride};
   const int64_t stride = round_up(depth, kLanes);
@@ -143,13 +164,14 @@ void attend_run(const Attention& p, int64_t item, int64_t begin, int64_t end, fl
     fill_floats(0, Partial::size(p), partials + row * stride);
     Partial{partials + row * stride}.peak() = -kInfinity;
   }
+  for (int64_t shared = 0; shared < p.key_heads && begin < end; ++shared) fetch_block(p, item, shared, begin);
   for (int64_t key = begin; key < end; key += kBlock) {
     const int64_t count = std::min(kBlock, end - key);
-    const bool has_next = key + 2 * kBlock <= p.keys;
     for (int64_t shared = 0; shared < p.key_heads; ++shared) {
-      const Rows keys = block_of(p.k.of(item, shared).from(key, 0), count, p.depth, has_next, room);
+      if (key + kBlock < end) fetch_block(p, item, shared, key + kBlock);
+      const Rows keys = block_of(p.k.of(item, shared).from(key, 0), count, p.depth, room);
       const Rows values =
-          block_of(p.v.of(item, shared).from(key, 0), count, p.value_depth, has_next, value_room);
+          block_of(p.v.of(item, shared).from(key, 0), count, p.value_depth, value_room);
       for (int64_t head = shared * group; head < (shared + 1) * group; ++head) {
         for (int64_t query = 0; query < p.queries; ++query) {
           HWY_ALIGN float scores[kBlock];

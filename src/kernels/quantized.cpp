@@ -341,12 +341,11 @@ int64_t scratch_bytes(int64_t depth) {
 void multiply_all(Matrix a, int64_t rows, int64_t depth, std::span<const Int8Factor> factors,
                   FactorFinished finished, const Team& team, const float* input_factors) {
   const Instructions& unit = instructions();
-  static const int64_t most = getenv("MOST") ? atoi(getenv("MOST")) : kMostDottedRows;
-  const TileUnit* tiles = rows > most ? unit.tiles : nullptr;
+  const TileUnit* tiles = rows > kMostDottedRows ? unit.tiles : nullptr;
   const bool has_dots = unit.byte_dots && has_byte_dots();
   const bool is_int4 = std::ranges::all_of(factors, &Int8Factor::is_int4);
   auto multiply = has_dots ? multiply_area<ByVectors<ByteDots>> : multiply_area<ByVectors<WidenedBytes>>;
-  if (rows <= most) multiply = has_dots ? dot_area<ByteDots> : dot_area<WidenedBytes>;
+  if (rows <= kMostDottedRows) multiply = has_dots ? dot_area<ByteDots> : dot_area<WidenedBytes>;
   if (tiles != nullptr) multiply = multiply_area<ByTiles>;
   int64_t groups = 0;
   for (const Int8Factor& factor : factors) groups += ceil_div(factor.cols, kGroup);

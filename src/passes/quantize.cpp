@@ -26,13 +26,14 @@ struct Calibration {
 /// part of that is moved into their weights, which leaves the other inputs more of a byte's range
 /// and rounds the weights that matter most more finely. An input that was quiet in calibration may
 /// not stay so, and is not taken for much less than the median.
-Calibration calibrate(std::vector<float> rms) {
+Calibration calibrate(std::vector<float> rms, Precision precision) {
   for (float& each : rms) each = std::isfinite(each) ? std::abs(each) : 0;
   std::vector<float> ranked = rms;
   std::ranges::sort(ranked);
   const float median = std::max({ranked[ranked.size() / 2], ranked.back() / 1e4F, 1e-30F});
   Calibration calibration;
-  const float alpha = getenv("ALPHA") ? atof(getenv("ALPHA")) : 0.5F;
+  // The share that is moved. Four bits leave the weights less room for it.
+  const float alpha = precision == Precision::int4 ? 0.25F : 0.375F;
   for (const float each : rms) {
     const float size = std::max(each / median, 0.25F);
     const float factor = calibration.input_factors.emplace_back(std::pow(size, -alpha));
@@ -108,7 +109,7 @@ class Quantizer {
       Builder b(graph_, &node);
       Argument::List entry{pack(b, weight, precision), name_of(precision)};
       if (input_rms && std::ssize(*input_rms) == matrix->rows && precision != Precision::bf16) {
-        const Calibration calibration = calibrate(*input_rms);
+        const Calibration calibration = calibrate(*input_rms, precision);
         Node& packing = *entry[0].value()->producer;
         graph_.set(packing, "input_factors", entry.emplace_back(constant(calibration.input_factors)));
         if (precision == Precision::int4) graph_.set(packing, "importance", constant(calibration.importance));

@@ -10,7 +10,10 @@ from torch import Tensor, nn
 
 
 def generates(module: nn.Module) -> bool:
-    return any(base.__name__ == "GenerationMixin" for base in type(module).__mro__)
+    return any(
+        base.__name__ == "GenerationMixin" and base.__module__.startswith("transformers.")
+        for base in type(module).__mro__
+    )
 
 
 def encoder_of(model: Any) -> nn.Module | None:

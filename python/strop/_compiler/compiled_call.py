@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 from strop import _private
-from strop._compiler import capture_policy, module_paths
+from strop._common import generation
+from strop._compiler import banned_tokens, capture_policy, module_paths
 from strop._compiler.guard_cache import GuardCache
 from strop._native import native
 from strop._private import set_eval_frame
@@ -31,6 +32,8 @@ class CompiledCall:
         self.choice: Any = None  # If it has been tuned.
         self.delegate: Any = None
         self._zeroes_padding = False
+        if generation.generates(module):
+            banned_tokens.quicken_bans(_is_compiled)
 
     def set_zero_padding(self, zeroes: bool) -> None:
         self._zeroes_padding = zeroes
@@ -82,6 +85,10 @@ class CompiledCall:
             if isinstance(error, Exception):
                 module_paths.name_module(error, module)
             raise
+
+
+def _is_compiled(module: nn.Module) -> bool:
+    return isinstance(_private.call_hook(module), CompiledCall)
 
 
 _private.skip_code(CompiledCall.__call__.__code__)

@@ -173,6 +173,9 @@ class GuardCache:
                 function = shortcut.function()
                 if function is not None and shortcut.fits(names):
                     self._hits += 1
+                    if shortcut is not self._shortcuts[0]:  # A run of steps follows each prompt.
+                        others = [each for each in self._shortcuts if each is not shortcut]
+                        self._shortcuts = [shortcut, *others]
                     return function
         self._misses += 1
         if self._hits >= 256:  # The last one paid for itself.

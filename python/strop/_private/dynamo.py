@@ -12,7 +12,9 @@ from unittest import mock
 import torch
 from torch import Tensor, fx, nn
 from torch._C._dynamo import eval_frame
-from torch._dynamo import config, convert_frame, trace_rules
+from torch._dynamo import config, convert_frame, trace_rules, utils
+from torch._dynamo.codegen import PyCodegen
+from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.exc import RestartAnalysis
 from torch._dynamo.guards import (
     get_guard_fail_reason_helper,
@@ -59,6 +61,25 @@ def _is_transformer_forward(code: CodeType) -> bool:
     return code.co_filename == nn.modules.transformer.__file__ and "forward" in code.co_name
 
 
+def size_of(x: Tensor, dim: int) -> Any:
+    return x.size(dim) if type(x) is Tensor else utils.call_size(x, dim)
+
+
+skip_code(size_of.__code__)
+
+
+def _reading_sizes_directly() -> contextlib.AbstractContextManager[Any]:
+    """Dynamo's code makes and wraps a function for each size that it reads, and a KV cache has two
+    sizes for each layer."""
+    load = PyCodegen.load_import_from
+
+    def load_quicker(self: PyCodegen, module: str, name: str) -> None:
+        is_size = (module, name) == (utils.__name__, "call_size")
+        load(self, *((__name__, size_of.__name__) if is_size else (module, name)))
+
+    return mock.patch.object(PyCodegen, "load_import_from", load_quicker)
+
+
 class FrameHandler:
     """What Dynamo calls for each Python frame that none of its captures fits."""
 
@@ -102,6 +123,7 @@ class FrameHandler:
                     unbacked_sources=",".join(filter(None, unbacked)),
                 ),
                 unguarded_convolutions(),
+                _reading_sizes_directly(),
             ):
                 return self._convert(frame, entry, state)
 
