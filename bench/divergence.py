@@ -58,7 +58,9 @@ def main() -> None:
     parser.add_argument("--tolerance", type=float, default=0.05, help="for the row that is gated")
     sheet = Sheet(parser)
     transformers.logging.set_verbosity_error()
-    eager = transformers.AutoModelForCausalLM.from_pretrained(sheet.options.model, dtype=torch.float32)
+    eager = transformers.AutoModelForCausalLM.from_pretrained(
+        sheet.options.model, dtype=torch.float32
+    )
     windows = _windows(sheet.options.model)
     prompts = [x[None, :PROMPT] for x in windows[:CALIBRATION_CALLS]]
     texts = windows[CALIBRATION_CALLS:][:TEST_WINDOWS]
@@ -82,10 +84,18 @@ def main() -> None:
         assert part.backend == backend, part
         counts = Counter(part.candidates[-1].layers.values())
         layers = ", ".join(f"{count} in {name}" for name, count in sorted(counts.items()))
-        return row(f"`{backend}`" + f", within {tolerance}" * math.isfinite(tolerance), model, layers)
+        return row(
+            f"`{backend}`" + f", within {tolerance}" * math.isfinite(tolerance), model, layers
+        )
 
     sheet.add(
-        [sheet.options.model.rpartition("/")[2], "Weights", "KL along its own sequences", "KL on text", "Perplexity"],
+        [
+            sheet.options.model.rpartition("/")[2],
+            "Weights",
+            "KL along its own sequences",
+            "KL on text",
+            "Perplexity",
+        ],
         [
             row("Eager", eager, ""),
             row("Round-to-nearest, 8 bits in groups of 32", round_to_nearest(eager, 8), "all"),

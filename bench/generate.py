@@ -130,7 +130,13 @@ def _llama_races(name: str, options: argparse.Namespace) -> Iterator[Race]:
 
 def _decoder_bytes(model: Any, source_length: int) -> float:
     named = model.get_decoder().named_parameters()
-    once = ("EncDecAttention.k", "EncDecAttention.v", "encoder_attn.k", "encoder_attn.v", "positions")
+    once = (
+        "EncDecAttention.k",
+        "EncDecAttention.v",
+        "encoder_attn.k",
+        "encoder_attn.v",
+        "positions",
+    )
     weights = sum(p.nbytes for name, p in named if not any(part in name for part in once))
     layers = getattr(model.config, "decoder_layers", None) or model.config.num_decoder_layers
     return weights + 2 * layers * source_length * model.config.d_model * 4
@@ -180,7 +186,9 @@ def _whisper_races(name: str, options: argparse.Namespace) -> Iterator[Race]:
         _decoder_bytes(model, model.config.max_source_positions),
         _timer(peer, tokens),
         _timer(generate, tokens),
-        _timer(functools.partial(_exactly, _opened(model), features), tokens) if options.files else None,
+        _timer(functools.partial(_exactly, _opened(model), features), tokens)
+        if options.files
+        else None,
     )
 
 

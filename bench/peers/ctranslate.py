@@ -31,7 +31,9 @@ def translator(name: str, ids: Tensor, beams: int) -> Callable[[int], list[int]]
     return generate
 
 
-def transcriber(name: str, features: Tensor, start: list[int], suppressed: list[int]) -> Callable[[int], list[int]]:
+def transcriber(
+    name: str, features: Tensor, start: list[int], suppressed: list[int]
+) -> Callable[[int], list[int]]:
     import ctranslate2
 
     model = _load(name, ctranslate2.models.Whisper)

@@ -45,11 +45,15 @@ def _timer() -> Path:
     unwanted = ("COMMON", "TOOLS", "EXAMPLES", "TESTS", "SERVER", "APP")
     flags = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", "-DBUILD_SHARED_LIBS=ON"]
     flags += [f"-DLLAMA_BUILD_{part}=OFF" for part in unwanted]
+    # GCC 12 takes the stores that configure AMX's tiles for dead, and llama.cpp then crashes.
+    flags.append("-DCMAKE_CXX_FLAGS=-fno-tree-dse -fno-dse")
     _run("cmake", "-S", source, "-B", FOLDER / "build", "-G", "Ninja", *flags)
     _run("cmake", "--build", FOLDER / "build", "--target", "llama")
     flags = [f"-I{source}/include", f"-I{source}/ggml/include", f"-L{libraries}", "-lllama"]
     flags += [f"-Wl,-rpath,{libraries}", "-Wno-deprecated-declarations"]
-    _run("c++", "-std=c++20", "-O2", Path(__file__).with_name("llama_timer.cpp"), *flags, "-o", timer)
+    _run(
+        "c++", "-std=c++20", "-O2", Path(__file__).with_name("llama_timer.cpp"), *flags, "-o", timer
+    )
     return timer
 
 
@@ -86,7 +90,9 @@ def serving(model: Any, width: str) -> Iterator[Callable[[int, int, int, bool], 
         _run(_timer(), wide, narrow, width)
         wide.unlink()
         command = [_timer(), narrow, str(torch.get_num_threads())]
-        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as peer:
+        with subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        ) as peer:
 
             def time(*work: int) -> list[float]:
                 assert peer.stdin and peer.stdout

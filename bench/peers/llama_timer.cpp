@@ -34,7 +34,8 @@ bool decode(llama_context* context, std::vector<llama_token>& tokens, int sequen
     owners[i] = &ids[i / length];
     is_last[i] = i % length == length - 1;
   }
-  if (llama_decode(context, {count, tokens.data(), nullptr, positions.data(), ones.data(), owners.data(), is_last.data()}) != 0)
+  if (llama_decode(context, {count, tokens.data(), nullptr, positions.data(), ones.data(),
+                             owners.data(), is_last.data()}) != 0)
     return false;
   const int vocabulary = llama_vocab_n_tokens(llama_model_get_vocab(llama_get_model(context)));
   tokens.resize(sequences);
@@ -52,11 +53,13 @@ bool time_work(llama_model* model, int threads, const Work& work) {
   options.n_ctx = work.sequences * (work.prompt + work.fresh);
   options.n_batch = options.n_ctx;
   options.n_threads = options.n_threads_batch = threads;
-  options.flash_attn_type = work.has_flash_attention ? LLAMA_FLASH_ATTN_TYPE_ENABLED : LLAMA_FLASH_ATTN_TYPE_DISABLED;
+  options.flash_attn_type =
+      work.has_flash_attention ? LLAMA_FLASH_ATTN_TYPE_ENABLED : LLAMA_FLASH_ATTN_TYPE_DISABLED;
   llama_context* context = llama_init_from_model(model, options);
   if (context == nullptr) return false;
   std::vector<double> times;
-  for (const auto [prompt, fresh] : {std::pair(std::min(work.prompt, 512 / work.sequences), 2), std::pair(work.prompt, work.fresh)}) {
+  for (const auto [prompt, fresh] : {std::pair(std::min(work.prompt, 512 / work.sequences), 2),
+                                     std::pair(work.prompt, work.fresh)}) {
     llama_memory_clear(llama_get_memory(context), false);
     std::vector<llama_token> tokens(work.sequences * prompt);
     std::iota(tokens.begin(), tokens.end(), 100);
@@ -64,7 +67,8 @@ bool time_work(llama_model* model, int threads, const Work& work) {
     const auto start = std::chrono::steady_clock::now();
     for (int step = 0; step < fresh; ++step) {
       if (!decode(context, tokens, work.sequences, step == 0 ? 0 : prompt + step - 1)) return false;
-      times.push_back(std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+      times.push_back(
+          std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
     }
   }
   llama_free(context);
@@ -75,20 +79,26 @@ bool time_work(llama_model* model, int threads, const Work& work) {
 }  // namespace
 
 int main(int count, char** words) {
-  llama_log_set([](ggml_log_level level, const char* text, void*) {
-    if (level == GGML_LOG_LEVEL_ERROR) std::cerr << text;
-  }, nullptr);
+  llama_log_set(
+      [](ggml_log_level level, const char* text, void*) {
+        if (level == GGML_LOG_LEVEL_ERROR) std::cerr << text;
+      },
+      nullptr);
   llama_backend_init();
   if (count == 4) {
     const std::string format = words[3];
     llama_model_quantize_params options = llama_model_quantize_default_params();
     options.pure = true;
-    options.ftype = format == "int4" ? LLAMA_FTYPE_MOSTLY_Q4_0 : format == "int8" ? LLAMA_FTYPE_MOSTLY_Q8_0 : LLAMA_FTYPE_MOSTLY_BF16;
+    options.ftype = format == "int4"   ? LLAMA_FTYPE_MOSTLY_Q4_0
+                    : format == "int8" ? LLAMA_FTYPE_MOSTLY_Q8_0
+                                       : LLAMA_FTYPE_MOSTLY_BF16;
     return static_cast<int>(llama_model_quantize(words[1], words[2], &options));
   }
-  llama_model* model = count == 3 ? llama_model_load_from_file(words[1], llama_model_default_params()) : nullptr;
+  llama_model* model =
+      count == 3 ? llama_model_load_from_file(words[1], llama_model_default_params()) : nullptr;
   if (model == nullptr) return 1;
-  for (Work work{}; std::cin >> work.sequences >> work.prompt >> work.fresh >> work.has_flash_attention;) {
+  for (Work work{};
+       std::cin >> work.sequences >> work.prompt >> work.fresh >> work.has_flash_attention;) {
     if (!time_work(model, std::stoi(words[2]), work)) return 1;
   }
 }

@@ -111,7 +111,8 @@ void add_program(const store::Reader& file, bool with_nodes, Answer& answer) {
     answer.text += str("  ", package.interface.inputs[i], ": ", value.dtype(), value.sizes(), '\n');
   }
   answer.text += str("Outputs: ", package.interface.outputs,
-                     "\nTrainable: ", is_trainable(file) ? "yes" : "no", generates(file) ? "\nGenerates: yes" : "",
+                     "\nTrainable: ", is_trainable(file) ? "yes" : "no",
+                     generates(file) ? "\nGenerates: yes" : "",
                      "\nOps that need libtorch:", json["torch_ops"].empty() ? " none\n" : "\n");
   for (const auto& [op, count] : package.torch_ops())
     answer.text += str("  ", op, " x", count, '\n');

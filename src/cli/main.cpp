@@ -44,15 +44,20 @@ int answer(Answer (*command)(const Request&), const Request& request) {
 void add_generation_options(CLI::App& to, Request& request) {
   CLI::App* prompt = to.add_option_group("The prompt")->require_option(1);
   prompt->add_option("--ids", request.ids, "Its ids, as in 464,1266,835");
-  prompt->add_option("-i,--input", request.input, "A safetensors file with its ids, or with the features of audio");
+  prompt->add_option("-i,--input", request.input,
+                     "A safetensors file with its ids, or with the features of audio");
   to.add_option("--max-new-tokens", request.max_new_tokens, "The most ids to generate");
   to.add_option("--min-new-tokens", request.min_new_tokens, "Do not stop before this many");
   to.add_option("--stop", request.stop_ids, "The ids that end the answer");
-  to.add_option("--repetition-penalty", request.repetition_penalty, "Above 1, it discourages ids that have come");
+  to.add_option("--repetition-penalty", request.repetition_penalty,
+                "Above 1, it discourages ids that have come");
   CLI::Option* greedy = to.add_flag("--greedy", request.is_greedy, "Always take the likeliest id");
-  to.add_option("--temperature", request.temperature, "Sample, at this temperature")->excludes(greedy);
-  to.add_option("--top-k", request.top_k, "Sample, from this many of the likeliest ids")->excludes(greedy);
-  to.add_option("--top-p", request.top_p, "Sample, from the likeliest ids that add up to this")->excludes(greedy);
+  to.add_option("--temperature", request.temperature, "Sample, at this temperature")
+      ->excludes(greedy);
+  to.add_option("--top-k", request.top_k, "Sample, from this many of the likeliest ids")
+      ->excludes(greedy);
+  to.add_option("--top-p", request.top_p, "Sample, from the likeliest ids that add up to this")
+      ->excludes(greedy);
   to.add_option("--seed", request.seed, "Make sampling repeatable");
   to.footer("What is not given is as in the model's generation_config.");
 }
@@ -104,7 +109,8 @@ int parse_and_answer(int argc, char** argv) {
   timing->add_option("--callers", request.callers, "Threads that call at once")
       ->check(CLI::Range(1, 256))
       ->capture_default_str();
-  CLI::App* generating = add("generate", generate, "Print the ids that a model generates, one a line, as they come");
+  CLI::App* generating =
+      add("generate", generate, "Print the ids that a model generates, one a line, as they come");
   add_generation_options(*generating, request);
   for (CLI::App* sub : {running, timing, generating})
     sub->add_flag("!--no-verify", request.verify, "Do not check the weights' checksums");

@@ -4,9 +4,14 @@
 
 namespace strop::engine {
 
-Decoder::Decoder(Rules rules_, std::unique_ptr<const PlainPackage> step_, std::unique_ptr<const PlainPackage> encoder_,
-                 ThreadPool& pool, std::shared_ptr<const void> owner)
-    : owner(std::move(owner)), rules(std::move(rules_)), step(std::move(step_)), encoder(std::move(encoder_)), pool(pool) {
+Decoder::Decoder(Rules rules_, std::unique_ptr<const PlainPackage> step_,
+                 std::unique_ptr<const PlainPackage> encoder_, ThreadPool& pool,
+                 std::shared_ptr<const void> owner)
+    : owner(std::move(owner)),
+      rules(std::move(rules_)),
+      step(std::move(step_)),
+      encoder(std::move(encoder_)),
+      pool(pool) {
   const Interface& names = step->interface();
   const size_t encoded = encoder ? encoder->interface().outputs.size() : 0;
   require(!names.outputs.empty() && names.inputs.size() == encoded + names.outputs.size() &&
@@ -24,12 +29,15 @@ Decoder::Decoder(Rules rules_, std::unique_ptr<const PlainPackage> step_, std::u
 std::shared_ptr<const Decoder> Decoder::open(const store::Reader& file, const Options& options) {
   const auto& metadata = file.header().metadata;
   const auto text = metadata.find(Package::kGenerationKey);
-  require(text != metadata.end(), file.path().string(), ": it cannot generate; export the model with generate=True");
+  require(text != metadata.end(), file.path().string(),
+          ": it cannot generate; export the model with generate=True");
   const auto mapped = std::make_shared<MappedFile>(file, options);
   auto step = mapped->load(file, Package::kKey);
-  auto encoder = metadata.contains(Package::kEncoderKey) ? mapped->load(file, Package::kEncoderKey) : nullptr;
+  auto encoder =
+      metadata.contains(Package::kEncoderKey) ? mapped->load(file, Package::kEncoderKey) : nullptr;
   try {
-    return std::make_shared<const Decoder>(Rules::parse(text->second), std::move(step), std::move(encoder), mapped->pool(), mapped);
+    return std::make_shared<const Decoder>(Rules::parse(text->second), std::move(step),
+                                           std::move(encoder), mapped->pool(), mapped);
   } catch (const std::exception& error) {
     fail(file.path().string(), ": ", error.what());
   }
@@ -37,14 +45,16 @@ std::shared_ptr<const Decoder> Decoder::open(const store::Reader& file, const Op
 
 std::vector<View> Decoder::first_inputs(const Tensor* given) const {
   require((given != nullptr) == source.has_value(),
-          source ? "the model has an encoder, which needs a source to start from" : "the model has no encoder, so it takes no source");
+          source ? "the model has an encoder, which needs a source to start from"
+                 : "the model has no encoder, so it takes no source");
   std::vector<View> inputs;
   if (given != nullptr && source) {
     require(given->count() > 0 && given->data() != nullptr, "the source is empty");
     if (given->dtype() == DType::int64 && source->dtype == DType::int64) {
       rules.check(given->values<int64_t>(), "id");
-      require(rules.source_positions == 0 || given->count() <= rules.source_positions, "the source has ", given->count(),
-              " ids, and the model's length is ", rules.source_positions);
+      require(rules.source_positions == 0 || given->count() <= rules.source_positions,
+              "the source has ", given->count(), " ids, and the model's length is ",
+              rules.source_positions);
     }
     const bool converts = is_real(inner_type(given->dtype())) && is_real(inner_type(source->dtype));
     View view = View::of(converts ? given->to(source->dtype) : *given);

@@ -12,11 +12,14 @@ namespace strop::engine {
 class Decoder {
  public:
   /// `encoder` may be null. `owner` keeps the pool and the weights alive.
-  Decoder(Rules rules, std::unique_ptr<const PlainPackage> step, std::unique_ptr<const PlainPackage> encoder,
-          ThreadPool& pool, std::shared_ptr<const void> owner);
+  Decoder(Rules rules, std::unique_ptr<const PlainPackage> step,
+          std::unique_ptr<const PlainPackage> encoder, ThreadPool& pool,
+          std::shared_ptr<const void> owner);
 
   static std::shared_ptr<const Decoder> open(const store::Reader& file, const Options& options);
-  static Generator generator_of(std::shared_ptr<const Decoder> decoder) { return Generator(std::move(decoder)); }
+  static Generator generator_of(std::shared_ptr<const Decoder> decoder) {
+    return Generator(std::move(decoder));
+  }
 
   /// The step's inputs for a new sequence, with no ids yet. `source` is null without an encoder.
   std::vector<View> first_inputs(const Tensor* source) const;

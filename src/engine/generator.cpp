@@ -12,19 +12,27 @@ namespace strop::engine {
 class Sequence {
  public:
   Sequence(std::shared_ptr<const Decoder> decoder, const Tensor* source)
-      : decoder_(std::move(decoder)), rules_(decoder_->rules), inputs_(decoder_->first_inputs(source)) {
+      : decoder_(std::move(decoder)),
+        rules_(decoder_->rules),
+        inputs_(decoder_->first_inputs(source)) {
     for (const std::vector<int64_t>& choices : rules_.start) {
       if (choices.size() > 1) catch_up();
-      ids_.push_back(choices.size() > 1 ? std::ranges::max(choices, {}, [&](int64_t id) { return logits_[id]; }) : choices[0]);
+      ids_.push_back(choices.size() > 1
+                         ? std::ranges::max(choices, {}, [&](int64_t id) { return logits_[id]; })
+                         : choices[0]);
     }
   }
 
   const std::vector<int64_t>& ids() const { return ids_; }
 
-  Generated generate(std::span<const int64_t> given, const GenerationSettings& settings, const OnToken& on_token) {
-    if (is_busy_.exchange(true)) throw Error(Error::Kind::input, "the conversation is generating already");
-    const std::unique_ptr<std::atomic<bool>, void (*)(std::atomic<bool>*)> turn(&is_busy_, [](std::atomic<bool>* flag) { *flag = false; });
-    const int64_t count = reporting(Error::Kind::input, [&] { return begin_turn(given, settings); });
+  Generated generate(std::span<const int64_t> given, const GenerationSettings& settings,
+                     const OnToken& on_token) {
+    if (is_busy_.exchange(true))
+      throw Error(Error::Kind::input, "the conversation is generating already");
+    const std::unique_ptr<std::atomic<bool>, void (*)(std::atomic<bool>*)> turn(
+        &is_busy_, [](std::atomic<bool>* flag) { *flag = false; });
+    const int64_t count =
+        reporting(Error::Kind::input, [&] { return begin_turn(given, settings); });
     Sampler sampler(rules_, settings, std::ssize(ids_), count);
     Generated result{{}, Generated::End::length};
     while (std::ssize(result.ids) < count && result.end == Generated::End::length) {
@@ -50,11 +58,12 @@ class Sequence {
     const int64_t length = std::ssize(ids_) + std::ssize(given);
     rules_.check(settings);
     require(length > 0, "the prompt is empty");
-    require(rules_.positions == 0 || length <= rules_.positions, ids_.empty() ? "the prompt has " : "the conversation would have ",
-            length, " ids, and the model's length is ", rules_.positions);
+    require(rules_.positions == 0 || length <= rules_.positions,
+            ids_.empty() ? "the prompt has " : "the conversation would have ", length,
+            " ids, and the model's length is ", rules_.positions);
     rules_.check(given, "id");
-    require(settings.max_new_tokens || length < rules_.max_length, "there are ", length, " ids already, and max_length is ",
-            rules_.max_length, "; give max_new_tokens");
+    require(settings.max_new_tokens || length < rules_.max_length, "there are ", length,
+            " ids already, and max_length is ", rules_.max_length, "; give max_new_tokens");
     const std::vector copy(given.begin(), given.end());  // They may be this very sequence's.
     ids_.insert(ids_.end(), copy.begin(), copy.end());
     // The last token is never read, so it needs no position.
@@ -70,11 +79,13 @@ class Sequence {
       ids.layout.sizes[1] = ids.layout.strides[0] = count;
       decoder_->step->run(inputs_, decoder_->pool, results_);
       const View& logits = results_[0];
-      require(logits.dtype == strop::DType::f32 && logits.layout.rank() == 1 && logits.layout.sizes[0] == rules_.vocabulary &&
-                  logits.layout.is_dense(), "the step gives ", logits.dtype, logits.layout.sizes, " for logits");
+      require(logits.dtype == strop::DType::f32 && logits.layout.rank() == 1 &&
+                  logits.layout.sizes[0] == rules_.vocabulary && logits.layout.is_dense(),
+              "the step gives ", logits.dtype, logits.layout.sizes, " for logits");
       const auto* first = reinterpret_cast<const float*>(logits.data.get());
       logits_.assign(first, first + rules_.vocabulary);
-      std::swap_ranges(results_.begin() + 1, results_.end(), inputs_.end() - std::ssize(results_) + 1);
+      std::swap_ranges(results_.begin() + 1, results_.end(),
+                       inputs_.end() - std::ssize(results_) + 1);
       for (View& old : results_) old.data = nullptr;
       cached_ += count;
     }
@@ -96,14 +107,16 @@ Conversation::Conversation(Conversation&&) noexcept = default;
 Conversation& Conversation::operator=(Conversation&&) noexcept = default;
 Conversation::~Conversation() = default;
 
-Generated Conversation::generate(std::span<const int64_t> ids, const GenerationSettings& settings, const OnToken& on_token) {
+Generated Conversation::generate(std::span<const int64_t> ids, const GenerationSettings& settings,
+                                 const OnToken& on_token) {
   return sequence_->generate(ids, settings, on_token);
 }
 
 const std::vector<int64_t>& Conversation::ids() const { return sequence_->ids(); }
 
 Generator Generator::open(const std::filesystem::path& path, const Options& options) {
-  return Generator(reporting(Error::Kind::file, [&] { return Decoder::open(store::Reader(path), options); }));
+  return Generator(
+      reporting(Error::Kind::file, [&] { return Decoder::open(store::Reader(path), options); }));
 }
 
 const GenerationSettings& Generator::settings() const { return decoder_->rules.settings; }
@@ -111,17 +124,20 @@ int64_t Generator::vocabulary_size() const { return decoder_->rules.vocabulary; 
 int64_t Generator::max_length() const { return decoder_->rules.positions; }
 const std::optional<InputInfo>& Generator::source() const { return decoder_->source; }
 
-Generated Generator::generate(std::span<const int64_t> ids, const GenerationSettings& settings, const OnToken& on_token) const {
+Generated Generator::generate(std::span<const int64_t> ids, const GenerationSettings& settings,
+                              const OnToken& on_token) const {
   if (!source()) return start().generate(ids, settings, on_token);
   return start(Tensor::view(ids, {1, std::ssize(ids)})).generate({}, settings, on_token);
 }
 
 Conversation Generator::start() const {
-  return Conversation(reporting(Error::Kind::input, [&] { return std::make_unique<Sequence>(decoder_, nullptr); }));
+  return Conversation(
+      reporting(Error::Kind::input, [&] { return std::make_unique<Sequence>(decoder_, nullptr); }));
 }
 
 Conversation Generator::start(const Tensor& source) const {
-  return Conversation(reporting(Error::Kind::input, [&] { return std::make_unique<Sequence>(decoder_, &source); }));
+  return Conversation(
+      reporting(Error::Kind::input, [&] { return std::make_unique<Sequence>(decoder_, &source); }));
 }
 
 }  // namespace strop::engine

@@ -77,7 +77,8 @@ InputInfo info_of(const Interface& interface, std::span<const Variant> variants,
 
 void Runner::describe(const Interface& interface, std::span<const Variant> variants) {
   outputs = interface.outputs;
-  for (size_t i = 0; i < interface.inputs.size(); ++i) inputs.push_back(info_of(interface, variants, i));
+  for (size_t i = 0; i < interface.inputs.size(); ++i)
+    inputs.push_back(info_of(interface, variants, i));
 }
 
 Model opening(FunctionRef<std::shared_ptr<const Runner>()> make) {

@@ -138,7 +138,8 @@ Package Package::read(const store::Reader& file, const std::string& key) {
   try {
     Package package = parse(text->second, constant);
     for (const auto& [graph, sources, backward] : package.programs) {
-      require(backward.has_value() == (key == kTrainKey || key == kEvalKey), "'", key, "' is of the wrong kind");
+      require(backward.has_value() == (key == kTrainKey || key == kEvalKey), "'", key,
+              "' is of the wrong kind");
       for (size_t i = 0; i < sources.size(); ++i) {
         if (const auto* name = std::get_if<std::string>(&sources[i]))
           check_weight(file, *name, *graph.inputs()[i].value);

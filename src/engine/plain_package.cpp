@@ -78,26 +78,31 @@ Actual actual_of(const View& view) {
 
 View View::of(const Tensor& tensor) {
   auto* data = static_cast<std::byte*>(const_cast<void*>(tensor.data()));
-  return {{std::make_shared<Tensor>(tensor), data}, inner_type(tensor.dtype()), Layout::contiguous(tensor.sizes())};
+  return {{std::make_shared<Tensor>(tensor), data},
+          inner_type(tensor.dtype()),
+          Layout::contiguous(tensor.sizes())};
 }
 
 Tensor View::take() && {
   const std::shared_ptr<std::byte> own = std::move(data);
   const std::array layouts{Layout::contiguous(layout.sizes), layout};
   if (layout.count() == 0) return {outer_type(dtype), layout.sizes};
-  if (own.use_count() == 1 && layout.same_as(layouts[0])) return {outer_type(dtype), layout.sizes, own};
+  if (own.use_count() == 1 && layout.same_as(layouts[0]))
+    return {outer_type(dtype), layout.sizes, own};
   Tensor copy(outer_type(dtype), layout.sizes);
   const int64_t size = size_of(dtype);
   const LoopNest nest(layouts);
   nest.for_each(Team(), 1, [&](const LoopNest::Offsets& at, int64_t rows, int64_t cols) {
-    kernels::copy(size, rows, cols, {own.get() + at[1] * size, nest.row_stride(1), nest.col_stride(1)},
+    kernels::copy(size, rows, cols,
+                  {own.get() + at[1] * size, nest.row_stride(1), nest.col_stride(1)},
                   {static_cast<std::byte*>(copy.mutable_data()) + at[0] * size, nest.row_stride(0),
                    nest.col_stride(0)});
   });
   return copy;
 }
 
-PlainPackage::PlainPackage(Package package, FunctionRef<View(const std::string&, strop::DType)> weight_named)
+PlainPackage::PlainPackage(Package package,
+                           FunctionRef<View(const std::string&, strop::DType)> weight_named)
     : interface_(std::move(package.interface)) {
   for (auto& [graph, sources, backward] : package.programs) {
     Loaded& loaded = programs_.emplace_back(std::move(graph));
@@ -115,7 +120,8 @@ PlainPackage::PlainPackage(Package package, FunctionRef<View(const std::string&,
 }
 
 bool PlainPackage::derives_weights() const {
-  return std::ranges::any_of(programs_, [](const Loaded& each) { return !each.program.derived().empty(); });
+  return std::ranges::any_of(programs_,
+                             [](const Loaded& each) { return !each.program.derived().empty(); });
 }
 
 int64_t PlainPackage::plans_made() const {
@@ -124,7 +130,8 @@ int64_t PlainPackage::plans_made() const {
   return count;
 }
 
-std::shared_ptr<const Weights> PlainPackage::weights_for(const Loaded& loaded, ThreadPool& pool) const {
+std::shared_ptr<const Weights> PlainPackage::weights_for(const Loaded& loaded,
+                                                         ThreadPool& pool) const {
   if (loaded.program.derived().empty()) return nullptr;
   std::vector<const Weights*> others;
   {
@@ -141,7 +148,8 @@ std::shared_ptr<const Weights> PlainPackage::weights_for(const Loaded& loaded, T
   return weights;
 }
 
-void PlainPackage::run(std::span<const View> inputs, ThreadPool& pool, std::vector<View>& results) const {
+void PlainPackage::run(std::span<const View> inputs, ThreadPool& pool,
+                       std::vector<View>& results) const {
   std::vector<Actual> given(inputs.size());
   std::ranges::transform(inputs, given.begin(), actual_of);
   const size_t chosen = choose(variants_, given);

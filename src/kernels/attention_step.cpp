@@ -164,7 +164,8 @@ void attend_run(const Attention& p, int64_t item, int64_t begin, int64_t end, fl
     fill_floats(0, Partial::size(p), partials + row * stride);
     Partial{partials + row * stride}.peak() = -kInfinity;
   }
-  for (int64_t shared = 0; shared < p.key_heads && begin < end; ++shared) fetch_block(p, item, shared, begin);
+  for (int64_t shared = 0; shared < p.key_heads && begin < end; ++shared)
+    fetch_block(p, item, shared, begin);
   for (int64_t key = begin; key < end; key += kBlock) {
     const int64_t count = std::min(kBlock, end - key);
     for (int64_t shared = 0; shared < p.key_heads; ++shared) {

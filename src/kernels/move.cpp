@@ -153,7 +153,8 @@ void scatter_bytes(int64_t size, int64_t rows, int64_t cols, Block from,
                 [&](int64_t r, int64_t c, int64_t count, int64_t at) {
                   const int64_t source = r * from.row_stride + c * from.col_stride;
                   std::memcpy(static_cast<std::byte*>(to.data) + at * size,
-                              static_cast<const std::byte*>(from.data) + source * size, count * size);
+                              static_cast<const std::byte*>(from.data) + source * size,
+                              count * size);
                 });
 }
 

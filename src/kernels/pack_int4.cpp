@@ -40,7 +40,8 @@ HWY_INLINE V level_of(V x, V offset, V inverse_step) {
 /// Tries grids that are a little wider or narrower than the block's range, refits each by weighted
 /// least squares, and keeps the one with the least weighted error.
 HWY_NOINLINE void fit_grid(const float* x, const float* importance, int64_t count, Grid& best) {
-  const auto weight = [&](int64_t k) HWY_ATTR { return splat(importance != nullptr ? importance[k] : 1); };
+  const auto weight = [&](int64_t k)
+                          HWY_ATTR { return splat(importance != nullptr ? importance[k] : 1); };
   V low = load(x), high = low, sum_1 = zero(), sum_x = zero();
   for (int64_t k = 0; k < count; ++k) {
     low = hn::Min(low, load(x + k * kColumns));
@@ -64,7 +65,8 @@ HWY_NOINLINE void fit_grid(const float* x, const float* importance, int64_t coun
       sum_nx = hn::MulAdd(weighted, load(x + k * kColumns), sum_nx);
     }
     const V spread = hn::Max(hn::NegMulAdd(sum_n, sum_n, hn::Mul(sum_1, sum_nn)), splat(1e-20F));
-    const V slope = clamped(hn::Div(hn::NegMulAdd(sum_n, sum_x, hn::Mul(sum_1, sum_nx)), spread), 0, splat(16));
+    const V slope =
+        clamped(hn::Div(hn::NegMulAdd(sum_n, sum_x, hn::Mul(sum_1, sum_nx)), spread), 0, splat(16));
     const V offset = hn::Round(hn::Div(hn::NegMulAdd(slope, sum_n, sum_x), sum_1));
     const V step = hn::Div(hn::NegMulAdd(offset, sum_n, sum_nx), hn::Max(sum_nn, splat(1e-20F)));
     const Grid grid = Grid::near(offset, step);
@@ -72,20 +74,24 @@ HWY_NOINLINE void fit_grid(const float* x, const float* importance, int64_t coun
     V error = zero();
     for (int64_t k = 0; k < count; ++k) {
       const V value = load(x + k * kColumns);
-      const V miss = hn::Sub(hn::MulAdd(level_of(value, grid.offset, inverse_step), grid.step, grid.offset), value);
+      const V miss = hn::Sub(
+          hn::MulAdd(level_of(value, grid.offset, inverse_step), grid.step, grid.offset), value);
       error = hn::MulAdd(hn::Mul(miss, weight(k)), miss, error);
     }
     const auto is_better = hn::Lt(error, least);
     least = hn::IfThenElse(is_better, error, least);
-    best = {hn::IfThenElse(is_better, grid.offset, best.offset), hn::IfThenElse(is_better, grid.step, best.step)};
+    best = {hn::IfThenElse(is_better, grid.offset, best.offset),
+            hn::IfThenElse(is_better, grid.step, best.step)};
   }
 }
 
-/// Scales the columns to a byte's range. One that is not finite becomes zeros, with NaN for a scale.
+/// Scales the columns to a byte's range. One that is not finite becomes zeros, with NaN for a
+/// scale.
 HWY_INLINE V normalise(float* x, int64_t depth, const float* input_factors) {
   V largest = zero(), poison = zero();
   for (int64_t k = 0; k < depth; ++k) {
-    const V value = hn::Div(load(x + k * kColumns), splat(input_factors != nullptr ? input_factors[k] : 1));
+    const V value =
+        hn::Div(load(x + k * kColumns), splat(input_factors != nullptr ? input_factors[k] : 1));
     store(value, x + k * kColumns);
     largest = hn::Max(largest, hn::Abs(value));
     poison = hn::Or(poison, hn::Sub(value, value));
@@ -98,7 +104,8 @@ HWY_INLINE V normalise(float* x, int64_t depth, const float* input_factors) {
   return hn::IfThenElse(is_bad, splat(kNaN), scale);
 }
 
-void pack_columns(float* x, int64_t depth, Calibration calibration, int64_t plane, uint32_t* to, uint32_t* tail) {
+void pack_columns(float* x, int64_t depth, Calibration calibration, int64_t plane, uint32_t* to,
+                  uint32_t* tail) {
   const auto add_bits = [](V number, int shift, uint32_t* word) HWY_ATTR {
     const W bits = hn::And(hn::NearestInt(number), splat_word(255));
     store_words(hn::Or(load_words(word), hn::ShiftLeftSame(bits, shift)), word);
@@ -110,7 +117,8 @@ void pack_columns(float* x, int64_t depth, Calibration calibration, int64_t plan
     const int64_t count = std::min(Int4Layout::kBlock, depth - first);
     const float* values = x + first * kColumns;
     Grid grid = {};
-    fit_grid(values, calibration.importance != nullptr ? calibration.importance + first : nullptr, count, grid);
+    fit_grid(values, calibration.importance != nullptr ? calibration.importance + first : nullptr,
+             count, grid);
     uint32_t* pair = to + block / 2 * kColumns;
     const int which = static_cast<int>(block % 2);
     add_bits(hn::Mul(grid.step, splat(16)), 16 * which, pair);
@@ -125,18 +133,22 @@ void pack_columns(float* x, int64_t depth, Calibration calibration, int64_t plan
     }
   }
   store_words(rounded, tail + kColumns);
-  store(hn::Mul(hn::ConvertTo(Floats(), sixteenths), splat(1.0F / 16)), reinterpret_cast<float*>(tail + 2 * kColumns));
+  store(hn::Mul(hn::ConvertTo(Floats(), sixteenths), splat(1.0F / 16)),
+        reinterpret_cast<float*>(tail + 2 * kColumns));
 }
 
-void pack_int4_group(Matrix weights, int64_t depth, int64_t all_cols, int64_t group, Calibration calibration, uint32_t* to, float* room) {
+void pack_int4_group(Matrix weights, int64_t depth, int64_t all_cols, int64_t group,
+                     Calibration calibration, uint32_t* to, float* room) {
   const Int4Layout layout(depth, all_cols);
   const int64_t cols = std::min(kColumns, all_cols - group * kColumns);
   uint32_t* first = to + layout.start(group);
-  for (int64_t i = 0; i < Int4Layout::kPlanes; ++i) std::fill_n(first + i * layout.plane, layout.pairs * kColumns, 0);
+  for (int64_t i = 0; i < Int4Layout::kPlanes; ++i)
+    std::fill_n(first + i * layout.plane, layout.pairs * kColumns, 0);
   if (cols < kColumns) fill_floats(0, depth * kColumns, room);
   convert(weights.from(0, group * kColumns), depth, cols, {room, kColumns, 1});
   for (int64_t col = 0; col < kColumns; col += kLanes)
-    pack_columns(room + col, depth, calibration, layout.plane, first + col, to + layout.tail(group) + col);
+    pack_columns(room + col, depth, calibration, layout.plane, first + col,
+                 to + layout.tail(group) + col);
 }
 
 }  // namespace
@@ -153,7 +165,8 @@ int64_t pack_int4_scratch_bytes(int64_t depth) { return depth * packed::kColumns
 void pack_int4(Matrix weights, int64_t depth, int64_t cols, uint32_t* packed, const Team& team,
                Calibration calibration) {
   team.parallel_for(ceil_div(cols, packed::kColumns), [&](int64_t group, const Team& member) {
-    HWY_DYNAMIC_DISPATCH(pack_int4_group)(weights, depth, cols, group, calibration, packed, member.scratch<float>());
+    HWY_DYNAMIC_DISPATCH(pack_int4_group)(weights, depth, cols, group, calibration, packed,
+                                          member.scratch<float>());
   });
 }
 

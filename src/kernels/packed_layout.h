@@ -12,9 +12,10 @@ inline constexpr int64_t kColumns = 64;
 /// one of the sums of their bytes.
 constexpr int64_t int8_group_words(int64_t depth) { return (ceil_div(depth, 4) + 2) * kColumns; }
 
-/// In int4, every 64 of the depth are a *pair* of blocks, which takes nine rows. The first has a byte
-/// each for the first block's step, in sixteenths, for its signed offset, and for the same of the
-/// second. Each block then has four rows, with its first 16 weights in the low halves of the bytes.
+/// In int4, every 64 of the depth are a *pair* of blocks, which takes nine rows. The first has a
+/// byte each for the first block's step, in sixteenths, for its signed offset, and for the same of
+/// the second. Each block then has four rows, with its first 16 weights in the low halves of the
+/// bytes.
 ///
 /// Each of the nine has a *plane* for all the pairs of all the groups, so that they are read as
 /// nine streams. After the planes, each group has a *tail*: int8's last two rows, for the weights

@@ -29,8 +29,12 @@ constexpr int64_t kMostDottedRows = 8;
 /// share the cost of widening int4.
 int64_t block_rows(int64_t depth, bool uses_tiles, bool widens) {
   const int64_t unit = uses_tiles ? kBlockSide : 12;
-  return std::clamp<int64_t>(((uses_tiles ? 512 : widens ? 256 : 128) << 10) / (depth + 1) / unit * unit, unit,
-                             widens ? kMostRows / unit * unit : 96);
+  return std::clamp<int64_t>(((uses_tiles ? 512
+                               : widens   ? 256
+                                          : 128)
+                              << 10) /
+                                 (depth + 1) / unit * unit,
+                             unit, widens ? kMostRows / unit * unit : 96);
 }
 /// An odd number of cache lines keeps the rows out of each other's cache sets.
 int64_t row_words(int64_t words) { return (ceil_div(words, 16) | 1) * 16; }
@@ -79,8 +83,8 @@ struct Converted {
 };
 
 /// `room` is for one row in float32.
-HWY_INLINE void convert_rows(Matrix a, int64_t rows, int64_t depth, const float* factors, int bias, Converted& to,
-                             float* room) {
+HWY_INLINE void convert_rows(Matrix a, int64_t rows, int64_t depth, const float* factors, int bias,
+                             Converted& to, float* room) {
   const int64_t count = ceil_div(depth, 4);
   for (int64_t r = 0; r < rows; ++r) {
     const float* x = as_floats(a.from(r, 0).reals(), depth, room);
@@ -241,7 +245,8 @@ struct Problem {
 };
 
 /// Converts the rows of a thread's area to the front of its scratch, and returns the rest.
-HWY_INLINE uint32_t* convert_area(const Problem& p, Rectangle area, int bias, Converted& to, uint32_t* scratch) {
+HWY_INLINE uint32_t* convert_area(const Problem& p, Rectangle area, int bias, Converted& to,
+                                  uint32_t* scratch) {
   to.words = scratch + round_up(p.depth, 16);
   to.stride = row_words(ceil_div(p.depth, 4));
   convert_rows(p.a.from(area.row, 0), area.rows, p.depth, p.input_factors, bias, to,
@@ -276,22 +281,25 @@ void multiply_area(const Problem& p, Rectangle area, uint32_t* scratch) {
   uint32_t* widened = convert_area(p, area, By::kBias, converted, scratch);
   const int64_t tiles = ceil_div(area.rows, By::kRows);
   const int64_t turns = tiles * (kGroup / By::kWidth);
-  for_groups(p, area, [&](const Int8Factor& factor, int64_t index, float* out, int64_t cols) HWY_ATTR {
-    const packed::Int4Layout layout(p.depth, factor.cols);
-    const int64_t words = factor.is_int4 ? 16 * layout.pairs : ceil_div(p.depth, 4);
-    const uint32_t* group = factor.is_int4 ? widened : factor.packed + index * group_words(words);
-    if (factor.is_int4) widen_int4(factor.packed, layout, index, widened);
-    // While this group is multiplied, the next one arrives from memory.
-    const int64_t step = factor.is_int4 ? 0 : std::min<int64_t>(ceil_div(4 * kGroup, turns), 128);
-    auto ahead = reinterpret_cast<uintptr_t>(group + (factor.is_int4 ? 0 : group_words(words)));
-    for (int64_t at = 0; at < cols; at += By::kWidth) {
-      for (int64_t t = 0; t < tiles; ++t, ahead += step * words) {
-        const int64_t row = By::first_row(t, tiles, area.rows);
-        By::multiply(converted, row, By::first_row(t + 1, tiles, area.rows) - row,
-                     {group + at, words, out + at, factor.cols, cols - at, ahead, step});
-      }
-    }
-  });
+  for_groups(
+      p, area, [&](const Int8Factor& factor, int64_t index, float* out, int64_t cols) HWY_ATTR {
+        const packed::Int4Layout layout(p.depth, factor.cols);
+        const int64_t words = factor.is_int4 ? 16 * layout.pairs : ceil_div(p.depth, 4);
+        const uint32_t* group =
+            factor.is_int4 ? widened : factor.packed + index * group_words(words);
+        if (factor.is_int4) widen_int4(factor.packed, layout, index, widened);
+        // While this group is multiplied, the next one arrives from memory.
+        const int64_t step =
+            factor.is_int4 ? 0 : std::min<int64_t>(ceil_div(4 * kGroup, turns), 128);
+        auto ahead = reinterpret_cast<uintptr_t>(group + (factor.is_int4 ? 0 : group_words(words)));
+        for (int64_t at = 0; at < cols; at += By::kWidth) {
+          for (int64_t t = 0; t < tiles; ++t, ahead += step * words) {
+            const int64_t row = By::first_row(t, tiles, area.rows);
+            By::multiply(converted, row, By::first_row(t + 1, tiles, area.rows) - row,
+                         {group + at, words, out + at, factor.cols, cols - at, ahead, step});
+          }
+        }
+      });
 }
 
 template <class Dot>
@@ -303,39 +311,46 @@ void dot_area(const Problem& p, Rectangle area, uint32_t* scratch) {
   const bool has_int4 = std::ranges::any_of(p.factors, &Int8Factor::is_int4);
   for (int64_t r = 0; r < area.rows && has_int4; ++r) {
     const auto* bytes = reinterpret_cast<const Byte*>(a.words + r * a.stride);
-    for (int64_t block = 0; block < round_up(p.depth, 2 * kBlock) / kBlock; ++block, bytes += kBlock)
-      block_sums[r * a.stride + block] = static_cast<float>(std::accumulate(bytes, bytes + kBlock, 0));
+    for (int64_t block = 0; block < round_up(p.depth, 2 * kBlock) / kBlock;
+         ++block, bytes += kBlock)
+      block_sums[r * a.stride + block] =
+          static_cast<float>(std::accumulate(bytes, bytes + kBlock, 0));
   }
   const ByteRows rows{a.words, block_sums, a.stride, area.rows};
-  for_groups(p, area, [&](const Int8Factor& factor, int64_t index, float* out, int64_t cols) HWY_ATTR {
-    if (!factor.is_int4) {
-      HWY_ALIGN uint32_t exact[kMostDottedRows * kGroup];
-      const int64_t words = ceil_div(p.depth, 4);
-      const uint32_t* group = factor.packed + index * group_words(words);
-      fetch_streams(group + words * kGroup, 8, 16);
-      dot_int8<Dot>(rows, group, words, exact);
-      return store_results(exact, area.rows, kGroup, a, 0, {group, words, out, factor.cols, cols});
-    }
-    HWY_ALIGN float sums[kMostDottedRows * kGroup];
-    const packed::Int4Layout layout(p.depth, factor.cols);
-    const uint32_t* tail = factor.packed + layout.tail(index);
-    fetch_streams(tail, 4, 16);
-    fetch_streams(tail + 2 * kGroup, 4, 16);
-    dot_int4<Dot>(rows, factor.packed + layout.start(index), layout, sums);
-    const auto* scales = reinterpret_cast<const float*>(tail);
-    for (int64_t r = 0; r < area.rows; ++r) {
-      for_vectors(cols, [&](int64_t i, int64_t n) HWY_ATTR {
-        const V sum = hn::NegMulAdd(splat(static_cast<float>(a.zeros[r])), load(scales + 2 * kGroup + i),
-                                    load(sums + r * kGroup + i));
-        store(hn::Mul(hn::Mul(sum, load(scales + i)), splat(a.scales[r])), out + r * factor.cols + i, n);
+  for_groups(
+      p, area, [&](const Int8Factor& factor, int64_t index, float* out, int64_t cols) HWY_ATTR {
+        if (!factor.is_int4) {
+          HWY_ALIGN uint32_t exact[kMostDottedRows * kGroup];
+          const int64_t words = ceil_div(p.depth, 4);
+          const uint32_t* group = factor.packed + index * group_words(words);
+          fetch_streams(group + words * kGroup, 8, 16);
+          dot_int8<Dot>(rows, group, words, exact);
+          return store_results(exact, area.rows, kGroup, a, 0,
+                               {group, words, out, factor.cols, cols});
+        }
+        HWY_ALIGN float sums[kMostDottedRows * kGroup];
+        const packed::Int4Layout layout(p.depth, factor.cols);
+        const uint32_t* tail = factor.packed + layout.tail(index);
+        fetch_streams(tail, 4, 16);
+        fetch_streams(tail + 2 * kGroup, 4, 16);
+        dot_int4<Dot>(rows, factor.packed + layout.start(index), layout, sums);
+        const auto* scales = reinterpret_cast<const float*>(tail);
+        for (int64_t r = 0; r < area.rows; ++r) {
+          for_vectors(cols, [&](int64_t i, int64_t n) HWY_ATTR {
+            const V sum = hn::NegMulAdd(splat(static_cast<float>(a.zeros[r])),
+                                        load(scales + 2 * kGroup + i), load(sums + r * kGroup + i));
+            store(hn::Mul(hn::Mul(sum, load(scales + i)), splat(a.scales[r])),
+                  out + r * factor.cols + i, n);
+          });
+        }
       });
-    }
-  });
 }
 
 int64_t scratch_bytes(int64_t depth) {
-  return (round_up(depth, 16) + (block_rows(depth, true, true) + kBlockSide) * row_words(ceil_div(depth, 4)) +
-          packed::int8_group_words(round_up(depth, 64))) * 4;
+  return (round_up(depth, 16) +
+          (block_rows(depth, true, true) + kBlockSide) * row_words(ceil_div(depth, 4)) +
+          packed::int8_group_words(round_up(depth, 64))) *
+         4;
 }
 
 void multiply_all(Matrix a, int64_t rows, int64_t depth, std::span<const Int8Factor> factors,
@@ -344,7 +359,8 @@ void multiply_all(Matrix a, int64_t rows, int64_t depth, std::span<const Int8Fac
   const TileUnit* tiles = rows > kMostDottedRows ? unit.tiles : nullptr;
   const bool has_dots = unit.byte_dots && has_byte_dots();
   const bool is_int4 = std::ranges::all_of(factors, &Int8Factor::is_int4);
-  auto multiply = has_dots ? multiply_area<ByVectors<ByteDots>> : multiply_area<ByVectors<WidenedBytes>>;
+  auto multiply =
+      has_dots ? multiply_area<ByVectors<ByteDots>> : multiply_area<ByVectors<WidenedBytes>>;
   if (rows <= kMostDottedRows) multiply = has_dots ? dot_area<ByteDots> : dot_area<WidenedBytes>;
   if (tiles != nullptr) multiply = multiply_area<ByTiles>;
   int64_t groups = 0;
@@ -374,8 +390,8 @@ void multiply_all(Matrix a, int64_t rows, int64_t depth, std::span<const Int8Fac
 
 /// Packs group `index`. `column` has room for the depth, and some more, as floats and then as
 /// bytes.
-void pack_group(Matrix weights, int64_t depth, int64_t all_cols, int64_t index, const float* input_factors, uint32_t* packed,
-                float* column) {
+void pack_group(Matrix weights, int64_t depth, int64_t all_cols, int64_t index,
+                const float* input_factors, uint32_t* packed, float* column) {
   const int64_t count = ceil_div(depth, 4);
   auto* words = reinterpret_cast<uint32_t*>(column + depth);
   auto* bytes = reinterpret_cast<uint8_t*>(words);
@@ -417,14 +433,17 @@ Instructions dot_instructions() { return HWY_DYNAMIC_DISPATCH(find_dots)(); }
 
 int64_t quantized_words(Precision precision, int64_t depth, int64_t cols) {
   if (precision == Precision::int4) return packed::Int4Layout(depth, cols).words();
-  return ceil_div(cols, packed::kColumns) * packed::int8_group_words(precision == Precision::int8 ? depth : 2 * depth);
+  return ceil_div(cols, packed::kColumns) *
+         packed::int8_group_words(precision == Precision::int8 ? depth : 2 * depth);
 }
 
 int64_t int8_scratch_bytes(int64_t depth) { return HWY_DYNAMIC_DISPATCH(scratch_bytes)(depth); }
 
-void pack_int8(Matrix weights, int64_t depth, int64_t cols, uint32_t* packed, const Team& team, const float* input_factors) {
+void pack_int8(Matrix weights, int64_t depth, int64_t cols, uint32_t* packed, const Team& team,
+               const float* input_factors) {
   team.parallel_for(ceil_div(cols, HWY_NAMESPACE::kGroup), [&](int64_t group, const Team& member) {
-    HWY_DYNAMIC_DISPATCH(pack_group)(weights, depth, cols, group, input_factors, packed, member.scratch<float>());
+    HWY_DYNAMIC_DISPATCH(pack_group)(weights, depth, cols, group, input_factors, packed,
+                                     member.scratch<float>());
   });
 }
 

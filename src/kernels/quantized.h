@@ -6,7 +6,8 @@
 #include "kernels/gemm.h"
 #include "kernels/instructions.h"
 
-// Copies of weights in 4, 8 or 16 bits, and products in 8. Copies are the same bytes on every target.
+// Copies of weights in 4, 8 or 16 bits, and products in 8. Copies are the same bytes on every
+// target.
 namespace strop::kernels {
 
 enum class Precision : uint8_t {
@@ -20,8 +21,8 @@ enum class Precision : uint8_t {
   int4,
 };
 
-/// What the inputs of a layer have been seen to be like. Each is optional, and has a number for each
-/// place in the depth.
+/// What the inputs of a layer have been seen to be like. Each is optional, and has a number for
+/// each place in the depth.
 struct Calibration {
   /// Inputs are multiplied by these, and weights divided, to even out the inputs' range.
   const float* input_factors = nullptr;

@@ -267,16 +267,18 @@ HWY_NOINLINE void dot_streams(Matrix a, int64_t rows, Matrix b, int64_t cols, in
   const int64_t gap = ceil_div(cols, kCols);
   for (int64_t c = 0; c < gap; ++c) {
     for (int64_t r = 0; r < rows; r += kRows) {
-      dot_tile<kRows, kCols, T>(a.from<float>(r, 0), rows - r, b.from<T>(c, 0), cols - c, gap, depth,
-                                out + r * stride + c, stride);
+      dot_tile<kRows, kCols, T>(a.from<float>(r, 0), rows - r, b.from<T>(c, 0), cols - c, gap,
+                                depth, out + r * stride + c, stride);
     }
   }
 }
 
 template <class T>
 HWY_INLINE void dot_rows_as(Matrix a, int64_t rows, Matrix b, int64_t cols, int64_t depth,
-                              float* out, int64_t stride) {
-  const auto dot = rows == 1 ? dot_streams<1, 8, T> : rows == 2 ? dot_streams<2, 6, T> : dot_streams<kTileRows / 2, 6, T>;
+                            float* out, int64_t stride) {
+  const auto dot = rows == 1   ? dot_streams<1, 8, T>
+                   : rows == 2 ? dot_streams<2, 6, T>
+                               : dot_streams<kTileRows / 2, 6, T>;
   dot(a, rows, b, cols, depth, out, stride);
 }
 

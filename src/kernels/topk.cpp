@@ -104,9 +104,10 @@ void select_all(const TopK& p, const T* x, T* values, int64_t* positions, const 
 
 template <class T>
 void sort_all(const Sort& p, const T* x, T* values, int64_t* positions, const Team& team) {
-  rank_lines(p.axis, p.axis.length, x, values, positions, team, [&](const T* line, Ranked<T>* list) {
-    p.descending ? sort_line<T, true>(p, line, list) : sort_line<T, false>(p, line, list);
-  });
+  rank_lines(
+      p.axis, p.axis.length, x, values, positions, team, [&](const T* line, Ranked<T>* list) {
+        p.descending ? sort_line<T, true>(p, line, list) : sort_line<T, false>(p, line, list);
+      });
 }
 
 }  // namespace

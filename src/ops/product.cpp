@@ -14,7 +14,8 @@ void emit_int8(Planning& planning, const Tensor& a, const std::vector<Product>& 
         std::array<kernels::Int8Factor, kMaxProducts> factors;
         for (size_t i = 0; i < products.size(); ++i)
           factors[i] = {call.at<uint32_t>(products[i].packed.address), products[i].weight.sizes[1],
-                        call.at<float>(products[i].epilogue.raw().address), products[i].precision == Precision::int4};
+                        call.at<float>(products[i].epilogue.raw().address),
+                        products[i].precision == Precision::int4};
         kernels::int8_gemm(
             call.matrix(a), spans.live(call, a.sizes[0]), a.sizes[1],
             std::span(factors).first(products.size()),

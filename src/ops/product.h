@@ -14,9 +14,9 @@ struct Product {
   Tensor weight;      ///< depth x cols, with any strides.
   Epilogue epilogue;  ///< Of a contiguous result.
   Precision precision = Precision::full;
-  Tensor packed;     ///< If it is not full, what `pack_weight` made of the weight.
+  Tensor packed;          ///< If it is not full, what `pack_weight` made of the weight.
   Address input_factors;  ///< Optional: those that it was packed with.
-  Address row_sums;  ///< Optional: gets the sum of each row of `x`.
+  Address row_sums;       ///< Optional: gets the sum of each row of `x`.
 };
 
 inline constexpr size_t kMaxProducts = 8;

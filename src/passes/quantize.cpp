@@ -111,8 +111,10 @@ class Quantizer {
       if (input_rms && std::ssize(*input_rms) == matrix->rows && precision != Precision::bf16) {
         const Calibration calibration = calibrate(*input_rms, precision);
         Node& packing = *entry[0].value()->producer;
-        graph_.set(packing, "input_factors", entry.emplace_back(constant(calibration.input_factors)));
-        if (precision == Precision::int4) graph_.set(packing, "importance", constant(calibration.importance));
+        graph_.set(packing, "input_factors",
+                   entry.emplace_back(constant(calibration.input_factors)));
+        if (precision == Precision::int4)
+          graph_.set(packing, "importance", constant(calibration.importance));
       }
       packed.emplace_back(entry);
       used_.insert(matrix->place);
@@ -135,8 +137,8 @@ class Quantizer {
     Value* weights = operand(&node, "weights");
     const auto found = chosen(weights);
     const int64_t depth = weights->sizes().at(1).constant().value_or(0);
-    if (!found || wanted_[found->place].precision == Precision::bf16 || found->rows == 0 || depth < 32 ||
-        depth > kernels::kMaxQuantizedDepth || found->cols < 32 * depth)
+    if (!found || wanted_[found->place].precision == Precision::bf16 || found->rows == 0 ||
+        depth < 32 || depth > kernels::kMaxQuantizedDepth || found->cols < 32 * depth)
       return;
     const Precision precision = wanted_[found->place].precision;
     Builder b(graph_, &node);
@@ -227,7 +229,8 @@ void tidy(Graph& graph) {
 Quantization Quantization::named(const std::string& name, std::vector<float> input_rms) {
   if (name == "bf16+attention") return {Precision::bf16, true};
   if (input_rms.empty()) return {precision_named(name)};
-  return {precision_named(name), false, std::make_shared<const std::vector<float>>(std::move(input_rms))};
+  return {precision_named(name), false,
+          std::make_shared<const std::vector<float>>(std::move(input_rms))};
 }
 
 std::vector<size_t> quantize_weights(Graph& graph, std::span<const Quantization> wanted,

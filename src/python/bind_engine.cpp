@@ -153,7 +153,8 @@ void bind_engine(py::module_& module) {
   bind_exception<Error>(module, "Failure");
 
   py::class_<Quantization>(module, "Quantization")
-      .def(py::init(&Quantization::named), py::arg("name"), py::arg("input_rms") = std::vector<float>());
+      .def(py::init(&Quantization::named), py::arg("name"),
+           py::arg("input_rms") = std::vector<float>());
 
   py::class_<Executable, std::shared_ptr<Executable>>(module, "Executable")
       .def(py::init([](Graph& graph, bool with_passes) {

@@ -19,28 +19,34 @@ engine::View view_of(const std::string& name, const at::Tensor& tensor) {
   const auto dtype = from_torch(tensor.scalar_type());
   if (!dtype || !is_plain_cpu_tensor(tensor)) fail("'", name, "' is not a plain CPU tensor");
   auto* data = static_cast<std::byte*>(const_cast<void*>(tensor.const_data_ptr()));
-  return {{std::make_shared<c10::Storage>(tensor.storage()), data}, *dtype, {tensor.sizes().vec(), tensor.strides().vec()}};
+  return {{std::make_shared<c10::Storage>(tensor.storage()), data},
+          *dtype,
+          {tensor.sizes().vec(), tensor.strides().vec()}};
 }
 
 /// A generator, and what tells whether the weights are still those that it was made on.
 class BoundGenerator {
  public:
-  BoundGenerator(std::string_view rules, std::string_view step, const std::optional<std::string>& encoder,
-                 const TensorsByName& constants, const TensorsByName& weights)
+  BoundGenerator(std::string_view rules, std::string_view step,
+                 const std::optional<std::string>& encoder, const TensorsByName& constants,
+                 const TensorsByName& weights)
       : origin_(origin_of(weights)) {
     const auto load = [&](std::string_view text) {
-      return std::make_unique<const engine::PlainPackage>(parse_package(text, constants), [&](const std::string& name, DType) {
-        return view_of(name, weights.at(name));
-      });
+      return std::make_unique<const engine::PlainPackage>(
+          parse_package(text, constants),
+          [&](const std::string& name, DType) { return view_of(name, weights.at(name)); });
     };
-    decoder_ = std::make_shared<const engine::Decoder>(engine::Rules::parse(rules), load(step), encoder ? load(*encoder) : nullptr,
+    decoder_ = std::make_shared<const engine::Decoder>(engine::Rules::parse(rules), load(step),
+                                                       encoder ? load(*encoder) : nullptr,
                                                        torch_pool(), nullptr);
   }
 
   bool holds(const TensorsByName& weights) const {
-    const bool has_copies = decoder_->step->derives_weights() || (decoder_->encoder && decoder_->encoder->derives_weights());
+    const bool has_copies = decoder_->step->derives_weights() ||
+                            (decoder_->encoder && decoder_->encoder->derives_weights());
     const auto is_watched = [](const auto& entry) { return watch(entry.second) != 0; };
-    return origin_of(weights) == origin_ && (!has_copies || std::ranges::all_of(weights, is_watched));
+    return origin_of(weights) == origin_ &&
+           (!has_copies || std::ranges::all_of(weights, is_watched));
   }
 
   engine::Generator generator() const { return engine::Decoder::generator_of(decoder_); }
@@ -79,14 +85,17 @@ engine::Conversation start(const BoundGenerator& bound, const std::optional<at::
   return without_gil([&] { return bound.generator().start(own); });
 }
 
-Dims continue_conversation(engine::Conversation& conversation, const Dims& ids, const GenerationSettings& settings,
-                           const py::object& on_token) {
+Dims continue_conversation(engine::Conversation& conversation, const Dims& ids,
+                           const GenerationSettings& settings, const py::object& on_token) {
   return without_gil([&] {
-    return conversation.generate(ids, settings, [&](int64_t id) {
-      const py::gil_scoped_acquire acquire;
-      if (PyErr_CheckSignals() != 0) throw py::error_already_set();
-      return py::cast<bool>(on_token(id));
-    }).ids;
+    return conversation
+        .generate(ids, settings,
+                  [&](int64_t id) {
+                    const py::gil_scoped_acquire acquire;
+                    if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+                    return py::cast<bool>(on_token(id));
+                  })
+        .ids;
   });
 }
 
@@ -107,9 +116,13 @@ void bind_generator(py::module_& module) {
       .def("generate", &continue_conversation)
       .def("ids", &engine::Conversation::ids);
   py::class_<BoundGenerator>(module, "Generator")
-      .def(py::init<std::string_view, std::string_view, const std::optional<std::string>&, const TensorsByName&, const TensorsByName&>())
+      .def(py::init<std::string_view, std::string_view, const std::optional<std::string>&,
+                    const TensorsByName&, const TensorsByName&>())
       .def("holds", &BoundGenerator::holds)
-      .def("settings", [](const BoundGenerator& self) { return GenerationSettings(self.generator().settings()); })
+      .def("settings",
+           [](const BoundGenerator& self) {
+             return GenerationSettings(self.generator().settings());
+           })
       .def("plans_made", &BoundGenerator::plans_made)
       .def("start", &start);
 }

@@ -16,7 +16,7 @@ namespace {
 namespace py = pybind11;
 
 std::pair<std::string, TensorsByName> encoded(const engine::Package& package,
-                                          const std::string& prefix) {
+                                              const std::string& prefix) {
   engine::Package::Constants large;
   std::pair<std::string, TensorsByName> result{package.encode(prefix, large), {}};
   for (const auto& [name, memory] : large) {
@@ -35,10 +35,10 @@ Graph graph_of(const std::shared_ptr<const Executable>& executable) {
 using Part = std::pair<py::object, std::vector<engine::Source>>;
 
 std::pair<std::string, TensorsByName> encode(const std::vector<std::string>& inputs,
-                                         const std::vector<std::string>& outputs,
-                                         const std::string& structure,
-                                         const std::vector<Part>& parts,
-                                         const std::string& prefix) {
+                                             const std::vector<std::string>& outputs,
+                                             const std::string& structure,
+                                             const std::vector<Part>& parts,
+                                             const std::string& prefix) {
   engine::Package package{{inputs, outputs, structure}};
   for (const auto& [program, sources] : parts) {
     if (!py::isinstance<Trainable>(program)) {
@@ -83,11 +83,12 @@ engine::Package parse_package(std::string_view text, const TensorsByName& consta
 void bind_package(py::module_& module) {
   bind_generator(module);
   module.def("encode_package", &encode);
-  module.def("dequantize_package", [](std::string_view text, const TensorsByName& constants, const std::string& prefix) {
-    engine::Package package = parse_package(text, constants);
-    for (auto& part : package.programs) dequantize_weights(part.graph);
-    return encoded(package, prefix);
-  });
+  module.def("dequantize_package",
+             [](std::string_view text, const TensorsByName& constants, const std::string& prefix) {
+               engine::Package package = parse_package(text, constants);
+               for (auto& part : package.programs) dequantize_weights(part.graph);
+               return encoded(package, prefix);
+             });
   py::class_<Opened>(module, "Package")
       .def(py::init([](std::string_view text, const TensorsByName& constants) {
         return Opened(parse_package(text, constants));

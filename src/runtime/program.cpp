@@ -25,7 +25,8 @@ std::string recipe_of(const Value* value) {
         step.erase(at, own_name.size());
       if (!input->constant) continue;
       recipe += describe(input->type);
-      recipe.append(reinterpret_cast<const char*>(input->constant->data()), input->constant->size());
+      recipe.append(reinterpret_cast<const char*>(input->constant->data()),
+                    input->constant->size());
     }
     value = *std::ranges::find_if(inputs, varies);
     recipe += step + " of ";

@@ -58,6 +58,10 @@ def quicken_bans(is_compiled: Callable[[nn.Module], bool]) -> None:
     @functools.wraps(original)
     def get_processors(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
         found = original(model, *args, **kwargs)
-        return Processors(found) if type(found) is LogitsProcessorList and is_compiled(model) else found
+        return (
+            Processors(found)
+            if type(found) is LogitsProcessorList and is_compiled(model)
+            else found
+        )
 
     GenerationMixin._get_logits_processor = get_processors  # type: ignore[method-assign,assignment,unused-ignore]

@@ -20,7 +20,6 @@ from strop._compiler import Report, UntranslatableError
 from strop._export import program_export, pytrees
 from strop._export.file_contents import Contents
 from strop._export.generation import add_generation
-from strop._export.opened_generator import OpenedGenerator
 from strop._export.opened import (
     EVAL_KEY,
     PROGRAM_KEY,
@@ -32,6 +31,7 @@ from strop._export.opened import (
     is_trainable,
     tree_for,
 )
+from strop._export.opened_generator import OpenedGenerator
 from strop._export.size_search import Search
 from strop._export.size_search_training import SearchWithGradients
 from strop._native import native
@@ -165,7 +165,9 @@ def export(
             model = copy.deepcopy(unwrap(model))
     with _parallel.together(group, "exporting a model"):
         is_writer = group is None or group.rank == 0
-        return _export(model, args, kwargs, dynamic_shapes, train, generate, path if is_writer else None)
+        return _export(
+            model, args, kwargs, dynamic_shapes, train, generate, path if is_writer else None
+        )
 
 
 def _export(

@@ -24,7 +24,9 @@ def _cache_name(model: Any) -> str:
     for name in ("cache", "past_key_values"):
         if name in names:
             return name
-    raise ValueError(f"{type(model).__name__} has no KV cache, so it cannot be exported to generate")
+    raise ValueError(
+        f"{type(model).__name__} has no KV cache, so it cannot be exported to generate"
+    )
 
 
 def _cache_of(tensors: Sequence[Tensor]) -> Any:
@@ -45,7 +47,9 @@ def _cache_of(tensors: Sequence[Tensor]) -> Any:
 def _tensors_in(cache: Any) -> list[Tensor]:
     for layer in getattr(cache, "layers", [cache]):
         if type(layer).__name__ not in ("DynamicLayer", "DynamicSlidingWindowLayer"):
-            raise ValueError(f"a file can only keep keys and values, and not a {type(layer).__name__}")
+            raise ValueError(
+                f"a file can only keep keys and values, and not a {type(layer).__name__}"
+            )
     return [x for layer in cache.layers for x in (layer.keys, layer.values)]
 
 
@@ -119,7 +123,9 @@ class _LengthSearch(Search):
             ]
             self._cover(sizes, may_trace=True)
             if (expected := self._eager(sizes)) is not None and not self._is_right(sizes, expected):
-                raise ValueError(f"its trace does not give eager's results for the sizes {sizes[:3]}")
+                raise ValueError(
+                    f"its trace does not give eager's results for the sizes {sizes[:3]}"
+                )
         for sizes in self._probes_past_conditions():
             self._cover(sizes, may_trace=True)
         left = {op for each in self._package.executables() for op, _, _ in each.foreign_nodes()}
@@ -141,7 +147,9 @@ def _example_source(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     return torch.zeros(1, config.num_mel_bins, 2 * config.max_source_positions, dtype=model.dtype)
 
 
-def add_generation(contents: Contents, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def add_generation(
+    contents: Contents, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> None:
     if not generation.generates(model):
         raise TypeError(
             f"generate=True takes a Transformers model that has generate(), not a {type(model).__name__}"
@@ -153,7 +161,10 @@ def add_generation(contents: Contents, model: Any, args: tuple[Any, ...], kwargs
         results = model(input_ids=ids, use_cache=True)
         cache = results[cache_name]
     else:
-        source, encoder = _example_source(model, args, kwargs), _Encoder(model, model.main_input_name)
+        source, encoder = (
+            _example_source(model, args, kwargs),
+            _Encoder(model, model.main_input_name),
+        )
         results, encoded = encoder.run(source), encoder(source)
         cache = results[cache_name].self_attention_cache
         search = _LengthSearch(contents, ENCODER_KEY, encoder, (source,), {})

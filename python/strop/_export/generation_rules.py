@@ -83,7 +83,9 @@ def _start_of(model: Any, source: Tensor) -> tuple[list[list[int]], bool]:
         generation.watching_steps(model, lambda ids, _: seen.append(ids)),
         model.register_forward_pre_hook(lambda *_: seen.append(None)),
     ):
-        result = model.generate(source, max_new_tokens=1, do_sample=False, return_dict_in_generate=False)
+        result = model.generate(
+            source, max_new_tokens=1, do_sample=False, return_dict_in_generate=False
+        )
     start = next(ids for ids in seen if ids is not None)[0].tolist()
     languages = sorted(getattr(model.generation_config, "lang_to_id", {}).values())
     choices = [languages if seen[0] is None and x in languages else [x] for x in start]

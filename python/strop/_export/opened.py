@@ -1,7 +1,6 @@
 """An exported file as a module."""
 
 import json
-import os
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
@@ -9,9 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from strop import _checkpoint, _private
-from strop._checkpoint import LoadError, ModuleState, Stored
-from strop._common.paths import PathLike
+from strop import _private
 from strop._compiler import EngineModule
 from strop._export import pytrees
 from strop._native import native
@@ -20,7 +17,9 @@ from strop._tuning import fingerprints_of, pins_of
 PROGRAM_KEY = "strop.program"
 TRAIN_KEY = "strop.train"  # The programs with gradients, in each mode.
 EVAL_KEY = "strop.eval"
-ENCODER_KEY = "strop.encoder"  # Of a model that generates, whose program is then its decoder's step.
+ENCODER_KEY = (
+    "strop.encoder"  # Of a model that generates, whose program is then its decoder's step.
+)
 GENERATION_KEY = "strop.generation"
 INFERENCE_KEYS = (PROGRAM_KEY, ENCODER_KEY)
 LAYOUT_KEY = "strop.layout"
@@ -142,7 +141,11 @@ class Opened(Part, EngineModule):
     def _attach(self) -> None:
         texts, constants = self._strop_source
         self._strop = (
-            {key: _Bound(self, text, constants) for key, text in texts.items() if key != GENERATION_KEY},
+            {
+                key: _Bound(self, text, constants)
+                for key, text in texts.items()
+                if key != GENERATION_KEY
+            },
             native.ModuleCache(),
             list(self.modules())[1:],
             pins_of(self),

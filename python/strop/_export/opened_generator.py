@@ -42,7 +42,9 @@ def _settings(generator: native.Generator, given: dict[str, Any]) -> native.Gene
             except (TypeError, ValueError):
                 raise TypeError(f"{name} cannot be {value!r}") from None
         elif name not in UNSHIPPABLE or value != UNSHIPPABLE[name]:
-            raise ValueError(f"a file cannot generate with {name}; its settings are {', '.join(_KINDS)}")
+            raise ValueError(
+                f"a file cannot generate with {name}; its settings are {', '.join(_KINDS)}"
+            )
     if settings.do_sample and settings.seed is None:
         settings.seed = int(torch.randint(2**62, ()))
     return settings
@@ -58,7 +60,9 @@ def _as_tensor(given: Any) -> Tensor:
 def _one_sequence(given: Any) -> list[int]:
     ids = _as_tensor(given)
     if ids.is_floating_point() or ids.dim() > 2 or (ids.dim() == 2 and len(ids) != 1):
-        raise ValueError(f"expected one sequence of ids, got {ids.dtype} of the sizes {list(ids.shape)}")
+        raise ValueError(
+            f"expected one sequence of ids, got {ids.dtype} of the sizes {list(ids.shape)}"
+        )
     return ids.flatten().tolist()
 
 
@@ -82,7 +86,9 @@ class Conversation:
         """All that it has been given and has generated."""
         return self._native.ids()
 
-    def generate(self, input_ids: Any = (), *, on_token: OnToken | None = None, **settings: Any) -> list[int]:
+    def generate(
+        self, input_ids: Any = (), *, on_token: OnToken | None = None, **settings: Any
+    ) -> list[int]:
         """Adds `input_ids`, and returns the ids that follow them."""
         chosen = _settings(self._generator, settings)
         return self._native.generate(_one_sequence(input_ids), chosen, _tell(on_token, None))
@@ -110,7 +116,11 @@ class OpenedGenerator(Opened):
         try:
             if self._strop_generator is None or not self._strop_generator.holds(weights):
                 self._strop_generator = native.Generator(
-                    texts[GENERATION_KEY], texts[PROGRAM_KEY], texts.get(ENCODER_KEY), constants, weights
+                    texts[GENERATION_KEY],
+                    texts[PROGRAM_KEY],
+                    texts.get(ENCODER_KEY),
+                    constants,
+                    weights,
                 )
         except native.Failure as error:
             raise ValueError(f"the model cannot generate: {error}") from None
@@ -120,7 +130,9 @@ class OpenedGenerator(Opened):
         """A model with an encoder takes one sequence of ids, or of features, as its `source`."""
         return Conversation(self._generator(), None if source is None else _as_tensor(source))
 
-    def _unpadded(self, batch: Tensor, mask: Any, pad_id: int | None, stop_ids: list[int]) -> list[Tensor]:
+    def _unpadded(
+        self, batch: Tensor, mask: Any, pad_id: int | None, stop_ids: list[int]
+    ) -> list[Tensor]:
         has_encoder = ENCODER_KEY in self._strop_source[0]
         if mask is None and not has_encoder and pad_id is not None and pad_id not in stop_ids:
             mask = batch != pad_id
@@ -128,9 +140,13 @@ class OpenedGenerator(Opened):
             return list(batch)
         mask = torch.atleast_2d(torch.as_tensor(mask, device="cpu")) != 0
         if mask.shape != batch.shape:
-            raise ValueError(f"attention_mask is {list(mask.shape)}, and the ids are {list(batch.shape)}")
+            raise ValueError(
+                f"attention_mask is {list(mask.shape)}, and the ids are {list(batch.shape)}"
+            )
         if (mask[:, 1:] > mask[:, :-1]).any() if has_encoder else not mask[:, -1:].all():
-            raise ValueError(f"this model's prompts must be padded on the {'right' if has_encoder else 'left'}")
+            raise ValueError(
+                f"this model's prompts must be padded on the {'right' if has_encoder else 'left'}"
+            )
         return [row[real] for row, real in zip(batch, mask, strict=True)]
 
     @torch.compiler.disable(reason="an opened file runs on the engine already")
@@ -160,14 +176,18 @@ class OpenedGenerator(Opened):
             raise ValueError(f"only one sequence can be streamed, and the batch has {len(batch)}")
         pad_id = rules["pad_id"] if pad_token_id is None else pad_token_id
         results = []
-        for given, row in zip(batch, self._unpadded(batch, attention_mask, pad_id, chosen.stop_ids), strict=True):
+        for given, row in zip(
+            batch, self._unpadded(batch, attention_mask, pad_id, chosen.stop_ids), strict=True
+        ):
             conversation = generator.start(row if has_encoder else None)
             prompt = conversation.ids() if has_encoder else _one_sequence(given)
             if max_length is not None and settings.get("max_new_tokens") is None:
                 chosen.max_new_tokens = max_length - len(prompt) * rules["returns_prompt"]
             if streamer is not None:
                 streamer.put(torch.tensor([prompt]))
-            ids = conversation.generate([] if has_encoder else row.tolist(), chosen, _tell(on_token, streamer))
+            ids = conversation.generate(
+                [] if has_encoder else row.tolist(), chosen, _tell(on_token, streamer)
+            )
             if not rules["returns_prompt"]:
                 prompt, ids = [], [x for x in ids if x not in chosen.stop_ids]
             results.append(prompt + ids)

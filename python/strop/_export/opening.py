@@ -10,7 +10,15 @@ from torch import nn
 from strop import _checkpoint
 from strop._checkpoint import LoadError, ModuleState, Stored
 from strop._common.paths import PathLike
-from strop._export.opened import ENCODER_KEY, EVAL_KEY, GENERATION_KEY, LAYOUT_KEY, PROGRAM_KEY, TRAIN_KEY, Opened
+from strop._export.opened import (
+    ENCODER_KEY,
+    EVAL_KEY,
+    GENERATION_KEY,
+    LAYOUT_KEY,
+    PROGRAM_KEY,
+    TRAIN_KEY,
+    Opened,
+)
 from strop._export.opened_generator import OpenedGenerator
 from strop._native import native
 

@@ -121,7 +121,13 @@ def tune(
             bar.set_description_str(step)
 
         say("recording")
-        trials = Trials(workload, Divergence() if isinstance(metric, str) else metric, report, min(budget_s, 1e9), say)
+        trials = Trials(
+            workload,
+            Divergence() if isinstance(metric, str) else metric,
+            report,
+            min(budget_s, 1e9),
+            say,
+        )
         parts = trials.record()
         noise = accuracy.rounding_noise(workload.paths) if is_default and metric is None else 0
         report.tolerance = noise or tolerance

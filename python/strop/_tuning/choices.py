@@ -37,7 +37,13 @@ class Choice:
         """The layers, as the engine takes them."""
         parameters = plain_parameters(part) if self.layers else {}
         names = {"bf16": "bf16+attention"} if self.attends else {}
-        return [(parameters[key], native.Quantization(names.get(name, name), self.input_rms.get(key, ()))) for key, name in self.layers.items()]
+        return [
+            (
+                parameters[key],
+                native.Quantization(names.get(name, name), self.input_rms.get(key, ())),
+            )
+            for key, name in self.layers.items()
+        ]
 
     def check(self, hook: CompiledCall) -> None:
         """Before each call. A lossy choice was only checked on the weights that it was made for."""

@@ -76,7 +76,9 @@ class Divergence:
             if run is not None and ids.shape[1] == run.ids.shape[1] + 1:
                 run.ids, run.keywords = ids, dict(keywords)
             else:
-                runs.append(_Run(model, encoder_calls.get(model), ids.shape[1], ids, dict(keywords)))
+                runs.append(
+                    _Run(model, encoder_calls.get(model), ids.shape[1], ids, dict(keywords))
+                )
 
         with contextlib.ExitStack() as stack:
             for model in filter(generation.generates, list(modules)):
@@ -106,7 +108,9 @@ class Divergence:
         total, count = 0.0, 0
         for call in calls:
             for actual, expected in zip(self.replay(call), self._expected[call], strict=True):
-                terms = expected.exp() * (expected - actual)
-                total += terms.masked_fill_(expected == -torch.inf, 0).sum().item()
+                p = expected.exp()
+                terms = (p * (expected - actual)).masked_fill_(expected == -torch.inf, 0)
+                # This adds nothing, but cancels the rounding of the two normalisations.
+                total += (terms + (actual.exp() - p)).sum().item()
                 count += len(expected)
         return max(total / max(count, 1), 0) if math.isfinite(total) else math.inf

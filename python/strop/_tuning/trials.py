@@ -208,7 +208,9 @@ class Trials:
                     self._workload.run(self._workload.calls[i])
         return meter.input_rms()
 
-    def _quantize(self, part: nn.Module, hook: CompiledCall, precision: str, seconds: float) -> None:
+    def _quantize(
+        self, part: nn.Module, hook: CompiledCall, precision: str, seconds: float
+    ) -> None:
         weights = {name: p for name, p in choices.plain_parameters(part).items() if p.dim() >= 2}
         is_kl = isinstance(self._metric, Divergence)
         if precision == "int4" or (precision == "int8" and is_kl):

@@ -13,7 +13,8 @@ namespace {
 void grouped_linear(Planning& p, const Node& node) {
   const Tensor x = p.with_rows(p.read(node["x"]).expect_real(2));
   const Tensor weights = p.read(node["weights"]).expect_real(3);
-  const int64_t experts = weights.sizes[0], rows = x.sizes[0], depth = x.sizes[1], cols = weights.sizes[2];
+  const int64_t experts = weights.sizes[0], rows = x.sizes[0], depth = x.sizes[1],
+                cols = weights.sizes[2];
   weights.expect_real({experts, depth, cols});
   const Tensor ends = p.read_vector(node["ends"]).expect(DType::i64, Dims{experts});
   const Tensor out = p.result(node.result()).expect(DType::f32, {rows, cols});
@@ -32,16 +33,20 @@ void grouped_linear(Planning& p, const Node& node) {
         int64_t row = 0;
         for (int64_t e = 0; e < experts; ++e) {
           const int64_t end = *call.at<int64_t>(ends.address, e);
-          require(end >= row && end <= rows, "group ", e, " ends at row ", end, ", outside ", row, " to ", rows);
+          require(end >= row && end <= rows, "group ", e, " ends at row ", end, ", outside ", row,
+                  " to ", rows);
           if (end == row) continue;
           const kernels::Matrix a = call.matrix(x).from(row, 0);
           auto* to = call.at<float>(out.address, row * cols);
           if (precision == Precision::full) {
-            const kernels::Factor factor{call.matrix(weights).after(e * weights.strides[0]), cols, to, cols};
-            kernels::gemm(a, end - row, depth, {&factor, 1}, ignore, call.team, arithmetic.of(call));
+            const kernels::Factor factor{call.matrix(weights).after(e * weights.strides[0]), cols,
+                                         to, cols};
+            kernels::gemm(a, end - row, depth, {&factor, 1}, ignore, call.team,
+                          arithmetic.of(call));
           } else {
-            const kernels::Int8Factor factor{call.at<uint32_t>(packed.address, packed.sizes[0] / experts * e),
-                                             cols, to, precision == Precision::int4};
+            const kernels::Int8Factor factor{
+                call.at<uint32_t>(packed.address, packed.sizes[0] / experts * e), cols, to,
+                precision == Precision::int4};
             kernels::int8_gemm(a, end - row, depth, {&factor, 1}, ignore, call.team);
           }
           row = end;
@@ -60,9 +65,10 @@ Types grouped_linear_results(const ArgumentView& a) {
 }  // namespace
 
 Definitions experts() {
-  return {{.schema = with_arithmetic("grouped_linear(Real x, Real weights, Tensor ends, [List packed]"),
-           .plan = grouped_linear,
-           .results = grouped_linear_results}};
+  return {
+      {.schema = with_arithmetic("grouped_linear(Real x, Real weights, Tensor ends, [List packed]"),
+       .plan = grouped_linear,
+       .results = grouped_linear_results}};
 }
 
 }  // namespace strop::ops

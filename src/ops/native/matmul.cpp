@@ -32,7 +32,8 @@ void linear(Planning& p, const Node& node) {
       product.precision = precision_named((*packed)[i][1].text());
       if ((*packed)[i].list().size() > 2) {
         require(product.precision != Precision::bf16, "bf16 has no input factors");
-        product.input_factors = p.read_vector((*packed)[i][2]).expect(DType::f32, Dims{weight.sizes[0]}).address;
+        product.input_factors =
+            p.read_vector((*packed)[i][2]).expect(DType::f32, Dims{weight.sizes[0]}).address;
       }
     }
     if (count < node.results.size()) {

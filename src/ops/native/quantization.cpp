@@ -35,7 +35,8 @@ void pack_weight(Planning& p, const Node& node) {
   const std::array sizes = matrices_of(weight.sizes);
   const auto vector = [&](const char* name) {
     const Argument* given = node.find(name);
-    return given == nullptr ? Address() : p.read_vector(*given).expect(DType::f32, Dims{sizes[0]}).address;
+    return given == nullptr ? Address()
+                            : p.read_vector(*given).expect(DType::f32, Dims{sizes[0]}).address;
   };
   p.emit(
       [=, factors = vector("input_factors"), importance = vector("importance")](const Call& call) {
@@ -45,7 +46,8 @@ void pack_weight(Planning& p, const Node& node) {
           auto* to = call.at<uint32_t>(out.address, out.sizes[0] / count * i);
           precision == Precision::int8
               ? kernels::pack_int8(from, depth, cols, to, call.team, call.at<float>(factors))
-              : kernels::pack_int4(from, depth, cols, to, call.team, {call.at<float>(factors), call.at<float>(importance)});
+              : kernels::pack_int4(from, depth, cols, to, call.team,
+                                   {call.at<float>(factors), call.at<float>(importance)});
         }
       },
       static_cast<double>(weight.count()),
@@ -96,8 +98,8 @@ Precision precision_named(const std::string& name) {
 const char* name_of(Precision precision) { return kNames[static_cast<size_t>(precision)]; }
 
 void expect_packed(const Tensor& packed, Precision precision, const Dims& sizes) {
-  require(precision != Precision::full && matrices_of(sizes)[0] <= kernels::kMaxQuantizedDepth, "a weight of ",
-          sizes, " cannot be packed in ", name_of(precision));
+  require(precision != Precision::full && matrices_of(sizes)[0] <= kernels::kMaxQuantizedDepth,
+          "a weight of ", sizes, " cannot be packed in ", name_of(precision));
   packed.expect(DType::i32, Dims{packed_words(precision, sizes)});
 }
 
@@ -108,15 +110,17 @@ Tensor bf16_weight_in(const Tensor& packed, const Dims& sizes) {
 namespace ops {
 
 Definitions quantization() {
-  return {{.schema = "pack_weight(Tensor weight, str precision, [Tensor input_factors], [Tensor importance])",
-           .plan = pack_weight,
-           .results = pack_weight_results,
-           .is_kept = true},
-          {.schema = "pack_cast(Tensor x)", .plan = pack_cast, .is_kept = true},
-          {.schema = "pack_table(Tensor table)",
-           .plan = pack_table,
-           .results = pack_table_results,
-           .is_kept = true}};
+  return {
+      {.schema =
+           "pack_weight(Tensor weight, str precision, [Tensor input_factors], [Tensor importance])",
+       .plan = pack_weight,
+       .results = pack_weight_results,
+       .is_kept = true},
+      {.schema = "pack_cast(Tensor x)", .plan = pack_cast, .is_kept = true},
+      {.schema = "pack_table(Tensor table)",
+       .plan = pack_table,
+       .results = pack_table_results,
+       .is_kept = true}};
 }
 
 }  // namespace ops

@@ -12,7 +12,9 @@ Types topk_results(const ArgumentView& a) {
   return {{a.type("self").dtype, sizes}, {DType::i64, sizes}};
 }
 
-Types sort_results(const ArgumentView& a) { return {a.type("self"), {DType::i64, a.sizes("self")}}; }
+Types sort_results(const ArgumentView& a) {
+  return {a.type("self"), {DType::i64, a.sizes("self")}};
+}
 
 template <class Problem>
 void emit_ranking(Planning& p, const Node& node, const Along& along, int64_t k, Problem problem) {

@@ -1,4 +1,5 @@
-// Ops that write or add at positions given by a tensor, such as the gradients of those of indexing.cpp.
+// Ops that write or add at positions given by a tensor, such as the gradients of those of
+// indexing.cpp.
 #include <cmath>
 
 #include "passes/lower/lowering.h"
@@ -38,11 +39,13 @@ Results histogram(Lowering& l) {
   x = l.reshape(x, {product(x->sizes())});
   const int64_t count = l["bins"].integer();
   Value* bins = l.real(static_cast<double>(count));
-  Value* place = l.call("div", {l.call("mul", {l.call("sub", {x, l.real(low)}), bins}), l.real(high - low)});
+  Value* place =
+      l.call("div", {l.call("mul", {l.call("sub", {x, l.real(low)}), bins}), l.real(high - low)});
   place = l.call("minimum", {place, l.real(static_cast<double>(count - 1))});
   place = l.call("where", {l.test("le", x, l.real(high)), place, bins});
   place = l.call("where", {l.test("le", l.real(low), x), place, bins});
-  Value* counts = l.add_at(l.zeros({count + 1}), 0, l.cast(place, DType::i64), l.expand(l.real(1), x->sizes()));
+  Value* counts =
+      l.add_at(l.zeros({count + 1}), 0, l.cast(place, DType::i64), l.expand(l.real(1), x->sizes()));
   return l.slice(counts, 0, 0, count);
 }
 

@@ -1,5 +1,5 @@
 // The kernels that are built on the GEMM tile.
-#include "kernels/attention.h"
+#include "kernels/attention_step.h"
 #include "kernels/conv.h"
 #include "kernels/gemm.h"
 #include "kernels/pair_gemm.h"
@@ -103,7 +103,7 @@ Doubles attend_plainly(const Attention& p) {
 
 TEST(Attention, MatchesTheReferenceWithEveryKindOfMask) {
   for (const auto& [queries, keys] :
-       {std::pair<I, I>(1, 70), {18, 18}, {50, 7}, {21, 270}, {200, 30}}) {
+       {std::pair<I, I>(1, 70), {3, 150}, {18, 18}, {50, 7}, {21, 270}, {200, 30}}) {
     for (int kind = 0; kind < 5; ++kind) {
       SCOPED_TRACE(str(queries, "x", keys, " kind ", kind));
       Attention p{2,  2,    1 + kind % 2,           queries,  keys, 9,
@@ -128,6 +128,12 @@ TEST(Attention, MatchesTheReferenceWithEveryKindOfMask) {
         std::ranges::fill(out, 7);
         with_team(1 + kind % 3, attention_scratch_bytes(p),
                   [&](const Team& team) { attend(p, team); });
+        expect_close(out, expected);
+        if (!is_step(p)) return;
+        std::ranges::fill(out, 7);
+        Floats partials(step_partial_floats(p), NAN);
+        with_team(1 + kind % 3, step_scratch_bytes(p),
+                  [&](const Team& team) { attend_step(p, partials.data(), team); });
         expect_close(out, expected);
       });
     }

@@ -33,6 +33,11 @@ def repeated_heads(x, axis):
     return F.scaled_dot_product_attention(Y[:, None].expand(2, 4, 5, 8).cos(), k * 1, k)
 
 
+def rotated(x, sign):
+    x = x[None]
+    return x * Y + torch.cat([sign(x[..., 4:]), x[..., :4]], -1) * B
+
+
 def pooled(ids):
     return F.embedding(ids % 8, W).sum(1)
 
@@ -41,6 +46,7 @@ def pooled(ids):
 TAPS = torch.randn(3, len(X), 2, 2)
 
 CASES = [
+    ("rotary_embedding", lambda x: rotated(x, torch.neg), lambda x: rotated(x, torch.abs)),
     ("constant_folding", lambda x: x + torch.arange(8).exp(), lambda x: x + B.exp()),
     ("common_subexpression", lambda x: x.sin() * x.sin(), lambda x: (x + 1) * (x + 2)),
     ("elementwise", lambda x: (x * 2).tanh() + Y, shared(torch.sin, torch.cos)),

@@ -12,6 +12,7 @@ from torch import nn
 
 import states
 import strop
+from generators import tiny
 from nets import Net, image
 from oracle import assert_same
 
@@ -37,6 +38,17 @@ def test_serving_needs_no_libtorch(tmp_path):
     assert sums == pytest.approx([model(torch.ones(n, 4)).sum().item() for n in range(1, 5)], 1e-4)
     assert not any("libtorch" in word for word in call("ldd", serve))
     assert os.path.getsize(Path(strop.cmake_prefix_path, "lib/libstrop_engine.so")) < 10e6
+
+
+def test_a_conversation_is_streamed_without_libtorch(tmp_path):
+    generate, model = build("serve", "generate", tmp_path), tiny("gpt2")
+    strop.export(model, path=tmp_path / "model", generate=True)
+    first = model.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=12)
+    both = torch.cat([first, torch.tensor([[8]])], 1)
+    second = model.generate(both, attention_mask=torch.ones_like(both), max_new_tokens=12)
+    expected = [*first[0, 3:].tolist(), *second[0, both.shape[1] :].tolist()]
+    assert list(map(int, call(generate, tmp_path / "model", "5 6 7", "8"))) == expected
+    assert not any("libtorch" in word for word in call("ldd", generate))
 
 
 def test_feature_ops_are_in_the_dispatcher(tmp_path):
