@@ -12,7 +12,7 @@ _MODULES = {
     "_files": "_checkpoint.readers",
     "_inspect": "_tuning.profiling",
     "_load": "_checkpoint.loading",
-    "_opened": "_export.opened",
+    "_opened": "_export.opening",
     "_save": "_checkpoint.saving",
     "_shard": "_parallel.sharding",
     "_structure": "_export.pytrees",

@@ -17,23 +17,27 @@ std::shared_ptr<std::byte> lent_block(int64_t bytes) {
 }  // namespace
 
 double place_loose_inputs(const Plan& plan, std::span<const Actual> inputs, Frame& frame) {
-  if (plan.loose.inputs().empty()) return 0;
+  if (!plan.loose.has_cache()) return 0;
   frame.loose.resize(std::max(frame.loose.size(), frame.buffers.size()));
   frame.owners.resize(frame.buffers.size());
   const auto bind = [&](const Expr& expr, const Number& value) {
     if (const auto symbol = expr.as_symbol(); symbol && plan.loose.varies(expr))
       frame.symbols[*symbol] = value;
   };
-  for (const auto& [position, input, dims] : plan.loose.inputs()) {
+  for (const auto& [position, input, dims, planned_strides] : plan.loose.inputs()) {
     const Actual& actual = inputs[position];
-    if (input->value == nullptr) bind(input->number, actual.number);
-    for (size_t d = 0; d < actual.sizes.size(); ++d) {
-      bind(input->value->sizes()[d], actual.sizes[d]);
-      if (input->value->traced) bind(input->value->traced->strides[d], actual.strides[d]);
+    if (input->value == nullptr) {
+      bind(input->number, actual.number);
+      continue;
     }
+    // The stride of a dimension of size 1 may be anything, so sizes have the last word.
+    for (size_t d = 0; d < actual.sizes.size() && input->value->traced; ++d)
+      bind(input->value->placement().strides[d], actual.strides[d]);
+    for (size_t d = 0; d < actual.sizes.size(); ++d)
+      bind(input->value->sizes()[d], actual.sizes[d]);
   }
   double elements = 0;
-  for (const auto& [position, input, dims] : plan.loose.inputs()) {
+  for (const auto& [position, input, dims, planned_strides] : plan.loose.inputs()) {
     if (input->value == nullptr) continue;
     const Actual& actual = inputs[position];
     Tensor& tensor = frame.loose[position];

@@ -33,6 +33,8 @@ LooseLengths::LooseLengths(const Graph& graph, std::span<const Node* const> sche
     LooseInput loose{i, &input};
     for (int64_t d = 0; input.value != nullptr && d < input.value->rank(); ++d) {
       if (varies(input.value->sizes()[d])) loose.dims.set(d);
+      const Expr stride = input.value->traced ? input.value->traced->strides.at(d) : 0;
+      if (stride.as_symbol() && !varies(stride)) loose.planned_strides.set(d);
     }
     if (input.value != nullptr ? loose.dims.any() : varies(input.number)) inputs_.push_back(loose);
   }
@@ -52,18 +54,19 @@ void LooseLengths::fix_what_needs_it(const Node& node) {
   const Op& op = op_of(node);
   const bool is_plain_result =
       node.op == "output" && !inputs.empty() && node.find("window") == nullptr;
+  const auto fix_all_but_positions = [&](const Value* x) {
+    for (int64_t d = 0; d < x->rank(); ++d) fix(d == 2 ? 0 : x->sizes()[d]);
+  };
   if (node.is_foreign() || is_plain_result || op.has_weights || op.takes_ragged) {
     visit_sizes(node, [&](const Expr& expr) { fix(expr); });
   } else if (node.op == "append") {
     fix(*node["x"].value());
+    fix_all_but_positions(node.result());
   } else if (node.op == "attention") {
     fix(*node["q"].value());
     for (const Value* result : node.results) fix(*result);
     fix(node["scale"].expr());
-    for (const char* name : {"k", "v"}) {
-      const Shape& sizes = node[name].value()->sizes();
-      for (size_t d = 0; d < sizes.size(); ++d) fix(d == 2 ? 0 : sizes[d]);
-    }
+    for (const char* name : {"k", "v"}) fix_all_but_positions(node[name].value());
   }
 }
 
@@ -78,7 +81,7 @@ bool LooseLengths::varies(const Value& value) const {
 }
 
 bool LooseLengths::is_planned_late(const Node& node) const {
-  if (is_loose_.empty()) return false;
+  if (!has_cache()) return false;
   const Op& op = op_of(node);
   if (op.takes_loose != nullptr && op.takes_loose(node)) return false;
   bool found = false;

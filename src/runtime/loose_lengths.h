@@ -19,11 +19,13 @@ class LooseLengths {
     size_t position;
     const Input* input;
     std::bitset<kMaxRank> dims;
+    std::bitset<kMaxRank> planned_strides;  ///< They give symbols that are not loose.
   };
 
   LooseLengths() = default;
   LooseLengths(const Graph& graph, std::span<const Node* const> schedule);
 
+  bool has_cache() const { return !is_loose_.empty(); }
   /// In the order of their positions.
   const std::vector<LooseInput>& inputs() const { return inputs_; }
   bool varies(const Expr& expr) const;

@@ -21,8 +21,10 @@ void visit_signature(const Program& program, std::span<const Actual> inputs, con
       continue;
     }
     if (loose != program.loose().inputs().end() && &input == inputs.data() + loose->position) {
-      for (size_t d = 0; d < std::min(input.sizes.size(), kMaxRank); ++d)
+      for (size_t d = 0; d < std::min(input.sizes.size(), kMaxRank); ++d) {
         visit(loose->dims[d] ? 0 : input.sizes[d]);
+        if (loose->planned_strides[d]) visit(input.strides[d]);
+      }
       ++loose;
       continue;
     }

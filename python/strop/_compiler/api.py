@@ -1,7 +1,7 @@
 """`strop.compile` and `strop.restore`: they change how a module is called, and nothing else."""
 
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import nullcontext
 from typing import Any, TypeVar
 
@@ -48,6 +48,14 @@ def _hook_of(module: nn.Module) -> CompiledCall:
         hook = CompiledCall(module)
         _private.set_call_hook(module, hook)
     return hook
+
+
+def reach_callees(model: nn.Module, left_alone: Collection[nn.Module] = ()) -> None:
+    """For a model that was compiled by other means, compiles what `generate` calls by itself."""
+    if isinstance(_private.call_hook(model), CompiledCall):
+        for module in _called_directly(model):
+            if module not in left_alone:
+                _hook_of(module)
 
 
 def compile(

@@ -1,7 +1,7 @@
 """Makes Transformers' logits processors that ban a few ids cheap, for compiled models.
 
 They search the whole vocabulary for those ids at every step. For Whisper that takes longer than
-the engine takes for the decoder. The processors themselves, and every other model, stay as they are.
+the engine takes for the decoder. The processors, and all other models, stay as they are.
 """
 
 import functools

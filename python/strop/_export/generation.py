@@ -131,7 +131,8 @@ class _LengthSearch(Search):
         left = {op for each in self._package.executables() for op, _, _ in each.foreign_nodes()}
         if left:
             raise ValueError(
-                f"a file generates without libtorch, and this model needs it for {', '.join(sorted(left))}"
+                "a file generates without libtorch, and this model needs it for "
+                + ", ".join(sorted(left))
             )
 
 
@@ -152,7 +153,8 @@ def add_generation(
 ) -> None:
     if not generation.generates(model):
         raise TypeError(
-            f"generate=True takes a Transformers model that has generate(), not a {type(model).__name__}"
+            "generate=True takes a Transformers model that has generate(), "
+            f"not a {type(model).__name__}"
         )
     generation_rules.require_shippable(model.generation_config)
     cache_name, ids = _cache_name(model), torch.arange(_NEW).unsqueeze(0)

@@ -18,9 +18,15 @@ from strop._export.opened import (
     PROGRAM_KEY,
     TRAIN_KEY,
     Opened,
+    OpenedWithExtraState,
+    Part,
+    PartWithExtraState,
 )
 from strop._export.opened_generator import OpenedGenerator
 from strop._native import native
+
+# The first release's pickles look for all of these in one module.
+__all__ = ["Opened", "OpenedWithExtraState", "Part", "PartWithExtraState", "open"]
 
 
 def open(path: PathLike) -> nn.Module:

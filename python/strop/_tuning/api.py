@@ -10,7 +10,7 @@ from torch import nn
 
 from strop import _private
 from strop._common.progress import progress_bar
-from strop._compiler import CompiledCall
+from strop._compiler import CompiledCall, reach_callees
 from strop._parallel import gathered, parallel_models
 from strop._tuning import accuracy, choices
 from strop._tuning.backends import OWN, PEERS, Backend, backend_named, register_backend
@@ -41,6 +41,8 @@ def _uncompiled_unless_stopped(parts: list[nn.Module]) -> Iterator[None]:
     for module, earlier in hooks.items():
         if isinstance(hook := _private.call_hook(module), CompiledCall):
             hook.inherit(earlier)
+    for part in parts:
+        reach_callees(part, parts)
 
 
 @contextlib.contextmanager
@@ -92,7 +94,7 @@ def tune(
     `model` is a module or anything that calls modules, and `data` an iterable of calls. `tolerance`
     bounds the relative L2 error of each output against eager, or else `metric(actual, expected)`.
     By default it is 1e-4, or for a model in half precision, four times that type's epsilon.
-    With `metric="kl"` it bounds the mean KL divergence of a model that generates, by default to 0.01.
+    With `metric="kl"` it bounds the mean KL divergence of `generate`, by default to 0.01.
     A single backend is installed if it passes, faster or not. docs/tuning.md has the rest.
     """
     if objective not in _OBJECTIVES:

@@ -200,7 +200,8 @@ class Trials:
 
     def _calibrate(self, weights: dict[str, nn.Parameter]) -> dict[str, list[float]]:
         """On the calls that are not held out."""
-        with self._workload.timing(), InputMeter(weights) as meter:
+        meter = InputMeter(weights)
+        with self._workload.timing(), meter:
             for i in range(0, len(self._workload.calls), 2):
                 if isinstance(self._metric, Divergence):
                     self._metric.replay(i)

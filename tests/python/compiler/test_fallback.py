@@ -15,12 +15,12 @@ from oracle import Function, assert_same, check, check_call, eagerly, on_engine
 
 def test_an_op_without_a_kernel_runs_inside_the_program():
     def function(x):
-        values, order = (x * 2).t().sort(stable=True, dim=1)
+        values, order = (x * 2).t().cummax(dim=1)
         return values.relu() + order, torch.fft.rfft(x).abs().sum(0)
 
-    ops = {"aten.sort.stable", "aten._fft_r2c.default", "aten.abs.default"}
+    ops = {"aten.cummax.default", "aten._fft_r2c.default", "aten.abs.default"}
     report = check(nn.Sequential(Function(function)), torch.randn(4, 6), torch_ops=ops)
-    assert ("aten.sort.stable", "0", "there is no kernel for this op") in report.fallbacks
+    assert ("aten.cummax.default", "0", "there is no kernel for this op") in report.fallbacks
     assert len(report.programs) == 1
 
 

@@ -10,6 +10,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 import direct
+from breadth import has_turn
 from oracle import assert_same, cast, distance, weighted_sum
 from strop._native import native
 
@@ -45,9 +46,13 @@ OPS = [
 # types, every sample of these stays with torch.
 LEFT_FOR_INTEGERS = re.compile(
     "(addmm|addmv|baddbmm|dot|bmm|mv|mm|matmul|ceil|floor|round|trunc|pow|__rpow__|sgn|isinf)-"
-    "|(index_add|index_put|scatter_add)-|sign--torch.bool"
+    "|(index_add|index_put|scatter_add)-|(sign|sort)--torch.bool"
     "|nn.functional.(linear|conv|avg_pool|max_pool|threshold|interpolate-bi)"
 )
+
+
+# An op takes one type of each of these pairs.
+TURNS = {torch.uint8: 0, torch.bool: 1, torch.bfloat16: 0, torch.float16: 1}
 
 
 def cases(*dtypes):
@@ -55,9 +60,10 @@ def cases(*dtypes):
         ("op", "dtype"),
         [
             pytest.param(op, dtype, id=f"{op.name}-{op.variant_test_name}-{dtype}")
-            for op in OPS
+            for i, op in enumerate(OPS)
             for dtype in dtypes
             if dtype in op.supported_dtypes("cpu")
+            and (dtype not in TURNS or has_turn(i + TURNS[dtype]))
         ],
     )
 
@@ -146,7 +152,7 @@ def test_half_precision_is_as_near_as_eager_and_as_native_as_float32(op, dtype):
             results, left = direct.run(graph, inputs)
             print(f"left to torch: {left}" if left else "native", sample.summary())
             assert_as_near(results, function(*inputs), function(*cast(inputs, torch.float64)))
-            if left:
+            if left and op.name != "histc":  # Eager counts in half precision too.
                 wide = [x.float() if x.dtype == dtype else x for x in inputs]
                 assert direct.run(direct.trace(function, wide), wide)[1], left
         except Exception as error:

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 
 import direct
 import strop
+from breadth import IS_WHOLE
 from oracle import Function, assert_same, distance
 from strop._private import copy_tensors
 
@@ -264,7 +265,10 @@ def random_graph(seed, choices=STEPS, length=14):
     return function, inputs
 
 
-SEEDS = range(*map(int, os.environ.get("STROP_TEST_SEEDS", "300").split(":")))  # Or FIRST:END.
+# A count, or FIRST:END.
+SEEDS = range(
+    *map(int, os.environ.get("STROP_TEST_SEEDS", "300" if IS_WHOLE else "150").split(":"))
+)
 seeds = pytest.mark.parametrize("seed", SEEDS)
 some_seeds = pytest.mark.parametrize("seed", SEEDS[::2])
 

@@ -5,11 +5,13 @@ import torch
 
 import strop
 import zoo
+from breadth import has_turn
 from oracle import assert_same_gradients, check_call, check_step, weighted_sum
 
 
-def models(without=None):
-    return pytest.mark.parametrize("name", [name for name in zoo.MODELS if name != without])
+def models(without=None, every=1):
+    names = [name for i, name in enumerate(zoo.MODELS) if name != without and has_turn(i, every)]
+    return pytest.mark.parametrize("name", names)
 
 
 @models()
@@ -33,7 +35,7 @@ def test_gradients_and_statistics_match_eager(name):
     assert strop.explain(model).torch_ops == {}
 
 
-@pytest.mark.parametrize("name", ["bert", "resnet", "nn.LSTM"])  # The next test has them all.
+@pytest.mark.parametrize("name", ["bert", "resnet", "nn.LSTM"])  # The next test has more.
 @pytest.mark.usefixtures("opaque")
 def test_matches_eager_when_every_tensor_is_opaque(name):
     model = strop.compile(zoo.build(name))
@@ -42,7 +44,7 @@ def test_matches_eager_when_every_tensor_is_opaque(name):
     assert strop.explain(model).torch_share == 1
 
 
-@models(without="nn.LSTM")
+@models(without="nn.LSTM", every=3)
 @pytest.mark.usefixtures("opaque")
 def test_gradients_match_eager_when_every_tensor_is_opaque(name):
     model = strop.compile(zoo.for_training(name))

@@ -44,13 +44,13 @@ def test_the_reference_models_run_without_libtorch(tmp_path, name, other):
 
 
 def test_libtorch_is_loaded_for_a_file_that_needs_it(tmp_path):
-    model, x = Function(lambda x: x.sort()), torch.randn(9)
+    model, x = Function(lambda x: x.cummax(0)), torch.randn(9)
     with pytest.warns(match="libtorch"):
         strop.export(model, x, tmp_path / "model")
     assert "libtorch_cpu" in run(tmp_path, {"args_0": x})[1]
     results = load_file(tmp_path / "out")
-    assert_same([results["values"], results["indices"]], list(x.sort()))
-    assert "aten.sort.default x1" in command("inspect", tmp_path / "model")[0]
+    assert_same([results["values"], results["indices"]], list(x.cummax(0)))
+    assert "aten.cummax.default x1" in command("inspect", tmp_path / "model")[0]
 
 
 def test_each_command_and_exit_code(tmp_path):

@@ -263,10 +263,10 @@ def test_a_model_that_changes_itself_is_refused_and_left_alone(path):
 )
 def test_a_file_may_name_only_pure_ops(path, op):
     with pytest.warns(match="libtorch"):
-        strop.export(Function(lambda x: x.sort()[0]), torch.randn(3), path)
+        strop.export(Function(lambda x: x.cummax(0)[0]), torch.randn(3), path)
     file = strop._C.Checkpoint(path)
     metadata = file.metadata()
-    program = json.loads(metadata["strop.program"].replace("aten.sort.default", op))
+    program = json.loads(metadata["strop.program"].replace("aten.cummax.default", op))
     strop._C.save_tensors(path, [], metadata | {"strop.program": json.dumps(program)}, int)
     with pytest.raises(strop.LoadError, match=f"{op}: a file may only name"):
         strop.open(path)

@@ -120,7 +120,7 @@ def test_ops_that_torch_runs_and_regions_without_gradients(path):
     def function(x):
         with torch.no_grad():
             scale = x.abs().mean()
-        return x.sort().values * scale
+        return x.cummax(1).values * scale
 
     model = nn.Sequential(nn.Linear(6, 6), Function(function))
     with pytest.warns(match="libtorch"):

@@ -138,7 +138,7 @@ def test_what_cannot_be_shipped_is_refused(tmp_path):
     with pytest.raises(TypeError, match="not a Linear"):
         strop.export(torch.nn.Linear(2, 2), path=path, generate=True)
     config = transformers.MambaConfig(vocab_size=9, hidden_size=8, num_hidden_layers=1)
-    with pytest.raises(ValueError, match="only keep keys and values|has no KV cache"):
+    with pytest.raises(ValueError, match=r"only keep keys and values|has no KV cache"):
         strop.export(transformers.MambaForCausalLM(config), path=path, generate=True)
     assert not path.exists()
 

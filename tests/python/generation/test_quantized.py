@@ -9,7 +9,7 @@ from torch import nn
 
 import strop
 from generators import exactly, prompt, tiny
-from oracle import assert_same
+from oracle import assert_same, on_engine
 
 
 def layers_of(report):
@@ -75,6 +75,17 @@ def test_the_kl_gate_sees_an_encoder():
     report = strop.tune(generate, [prompt()], backends="strop-int8", metric="kl")
     decoder, both = (report.parts[path].candidates[-1].error for path in ("", "encoder"))
     assert 0 < decoder != both > 0 and set(report.choices.values()) == {"strop-int8"}
+
+
+def test_tuning_and_loading_leave_the_encoder_compiled(tmp_path):
+    model, loaded = tiny("t5"), tiny("t5")
+    call = {"input_ids": prompt(), "decoder_input_ids": prompt(2), "use_cache": False}
+    strop.tune(model, [call], backends="strop")
+    strop.save(model, tmp_path / "tuned")
+    strop.load(loaded, tmp_path / "tuned")
+    for each in (model, loaded):
+        with on_engine(each):
+            each.encoder(call["input_ids"])
 
 
 def test_a_metric_that_does_not_suit_is_refused():
