@@ -177,6 +177,8 @@ class Quantizer {
     if (!matrix || wanted_[matrix->place].precision != Precision::int8 || matrix->cols < 16 ||
         matrix->rows < 1024)
       return nullptr;
+    // It is a linear layer's weight too, and a second copy would add error and save nothing.
+    if (wanted_[matrix->place].input_rms) return nullptr;
     used_.insert(matrix->place);
     return Builder(graph_, &user).make("pack_table", {{"table", table}});
   }

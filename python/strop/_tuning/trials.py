@@ -215,7 +215,10 @@ class Trials:
         weights = {name: p for name, p in choices.plain_parameters(part).items() if p.dim() >= 2}
         is_kl = isinstance(self._metric, Divergence)
         if precision == "int4" or (precision == "int8" and is_kl):
-            hook.choice.input_rms = self._calibrate(weights)
+            measured = hook.choice.input_rms = self._calibrate(weights)
+            # A step reads one row of a table, so narrowing it would gain nothing.
+            tables = {id(x.weight) for x in part.modules() if isinstance(x, nn.Embedding)}
+            weights = {k: p for k, p in weights.items() if k in measured or id(p) not in tables}
         choices.set_layers(part, hook, dict.fromkeys(weights, precision))
         self._worst(self._searched)
         names = [name for name, weight in weights.items() if hook.cache.has_quantized(weight)]

@@ -2,6 +2,7 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -128,6 +129,13 @@ def test_an_opened_file_follows_its_weights_and_can_be_exported_again(shipped, t
 def test_bad_calls_name_the_cause(shipped, ids, settings, message):
     with pytest.raises((ValueError, TypeError), match=message):
         shipped[1].generate(ids, **settings)
+
+
+def test_a_stored_file_still_generates():
+    """Never write it again: it stands for the files that users have."""
+    opened = strop.open(Path(__file__).parents[2] / "data/generating/mixtral-int4.safetensors")
+    expected = [5, 6, 7, 56, 47, 23, 59, 14, 84, 86, 65, 3, 80, 14, 84]
+    assert opened.generate([5, 6, 7], max_new_tokens=12).tolist() == [expected]
 
 
 def test_what_cannot_be_shipped_is_refused(tmp_path):
