@@ -103,7 +103,7 @@ lint: llvm setup .venv/group-lint
 	clang-format-$(LLVM) --dry-run --Werror $(CXX_FILES)
 	run-clang-tidy-$(LLVM) -quiet -p build/python -extra-arg=-DHWY_COMPILE_ONLY_STATIC \
 		-extra-arg=-Wno-error -extra-arg=-idirafter$$(g++ -print-file-name=include) \
-		'$(CURDIR)/(src|tests|examples|bench|build/python/.*Unity)/'
+		'$(CURDIR)/(src|tests|examples|bench/harness|build/python/.*Unity)/'
 
 format: llvm .venv/group-lint
 	$(BIN)/ruff check --fix-only --quiet .

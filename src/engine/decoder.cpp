@@ -4,13 +4,13 @@
 
 namespace strop::engine {
 
-Decoder::Decoder(Rules rules_, std::unique_ptr<const PlainPackage> step_,
-                 std::unique_ptr<const PlainPackage> encoder_, ThreadPool& pool,
+Decoder::Decoder(Rules given_rules, std::unique_ptr<const PlainPackage> given_step,
+                 std::unique_ptr<const PlainPackage> given_encoder, ThreadPool& pool,
                  std::shared_ptr<const void> owner)
     : owner(std::move(owner)),
-      rules(std::move(rules_)),
-      step(std::move(step_)),
-      encoder(std::move(encoder_)),
+      rules(std::move(given_rules)),
+      step(std::move(given_step)),
+      encoder(std::move(given_encoder)),
       pool(pool) {
   const Interface& names = step->interface();
   const size_t encoded = encoder ? encoder->interface().outputs.size() : 0;

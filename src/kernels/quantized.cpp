@@ -359,9 +359,9 @@ void multiply_all(Matrix a, int64_t rows, int64_t depth, std::span<const Int8Fac
   const TileUnit* tiles = rows > kMostDottedRows ? unit.tiles : nullptr;
   const bool has_dots = unit.byte_dots && has_byte_dots();
   const bool is_int4 = std::ranges::all_of(factors, &Int8Factor::is_int4);
-  auto multiply =
-      has_dots ? multiply_area<ByVectors<ByteDots>> : multiply_area<ByVectors<WidenedBytes>>;
-  if (rows <= kMostDottedRows) multiply = has_dots ? dot_area<ByteDots> : dot_area<WidenedBytes>;
+  const bool is_few = rows <= kMostDottedRows;
+  auto multiply = is_few ? dot_area<WidenedBytes> : multiply_area<ByVectors<WidenedBytes>>;
+  if (has_dots) multiply = is_few ? dot_area<ByteDots> : multiply_area<ByVectors<ByteDots>>;
   if (tiles != nullptr) multiply = multiply_area<ByTiles>;
   int64_t groups = 0;
   for (const Int8Factor& factor : factors) groups += ceil_div(factor.cols, kGroup);

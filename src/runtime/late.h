@@ -25,6 +25,7 @@ class LateFacts final : public Late {
   uint64_t draw_seed() override { return memory_.draw_seed(); }
   std::byte* allocate(const Tensor& ragged, int64_t length) override;
   const Tensor& now(const Tensor& tensor) const override {
+    // NOLINTNEXTLINE(bugprone-return-const-ref-from-parameter): its tensors outlive a kernel.
     return tensor.is_loose ? frame_.loose[tensor.address.buffer] : tensor;
   }
   const Tensor& rows_now(const Tensor& tensor) override;
