@@ -138,7 +138,7 @@ TEST(Pairs, ProductsAreExactOnTheRoundedOperands) {
 }
 
 TEST(Pairs, TilesTakeLargeWeightsFromThreeRowsOn) {
-  for (const I rows : {2, 3}) {
+  for (const I rows : {1, 3}) {
     const Case c({rows, 288, 930 / rows}, 2);
     const Stored a(c.a, DType::f32), b(c.b, DType::bf16);
     const Doubles widened = c.exact(DType::f32, DType::bf16);
