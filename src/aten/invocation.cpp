@@ -2,6 +2,8 @@
 
 #include <c10/core/GradMode.h>
 
+#include <map>
+
 #include "aten/internals.h"
 #include "aten/torch_pool.h"
 #include "runtime/run.h"
@@ -100,9 +102,28 @@ void Invocation::prepare(ModuleCache& cache) {
   weights_ = kept;
 }
 
-void Invocation::run() {
+void Invocation::run(bool grows_caches) {
   strop::run(*plan_, actuals_, {memory_, torch_pool(), weights_.get(), profile_.get()},
              [&](std::span<const Number> symbols) { collect_results(symbols); });
+  if (!grows_caches) give_caches_eagers_strides();
+}
+
+void Invocation::give_caches_eagers_strides() {
+  std::map<int, at::Tensor> copies;  // By buffer: windows of one cache share their memory.
+  for (size_t i = 0; i < results_.size(); ++i) {
+    const Plan::Output& output = plan_->outputs[i];
+    if (!output.window || !output.held) continue;
+    const auto number = [&](size_t at) {
+      return as_integer((*output.window)[at].evaluate(symbols_));
+    };
+    at::Tensor& whole = copies[output.held->tensor.address.buffer];
+    if (!whole.defined()) {
+      Held all = *output.held;
+      all.tensor.sizes[2] = number(2);
+      whole = memory_.get(all).toTensor().clone(at::MemoryFormat::Contiguous);
+    }
+    results_[i] = number(1) == number(2) ? whole : whole.narrow(2, number(0), number(1));
+  }
 }
 
 void Invocation::collect_results(std::span<const Number> symbols) {

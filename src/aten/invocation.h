@@ -29,7 +29,8 @@ class Invocation {
   void prepare(ModuleCache& cache);
   /// For a program that derives no weights, and whose precision is not the cache's to choose.
   void prepare(std::shared_ptr<Profile> profile);
-  void run();
+  /// KV caches come back with eager's strides, unless they are to go on growing in place.
+  void run(bool grows_caches = false);
 
   std::span<c10::IValue> results() { return results_; }
   std::span<const Number> symbols() const { return symbols_; }
@@ -38,6 +39,7 @@ class Invocation {
 
  private:
   void collect_results(std::span<const Number> symbols);
+  void give_caches_eagers_strides();
 
   std::shared_ptr<const Executable> executable_;
   std::vector<Actual> actuals_;

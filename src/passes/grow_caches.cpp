@@ -1,6 +1,6 @@
 // A KV cache is an input that is joined with new positions, read by attention, and returned. It
-// becomes an `append`, which adds those positions in place where it can. The result is then handed
-// out as it lies, and not with eager's strides.
+// becomes an `append`, which adds those positions in place where it can. The result keeps its own
+// layout, and callers that show it to users make it contiguous, as it is in eager.
 #include "passes/builder.h"
 #include "passes/match.h"
 #include "passes/passes.h"
@@ -24,11 +24,12 @@ std::optional<Shape> window_of(const Node& output) {
   const Shape& sizes = operand(&output, "x")->sizes();
   const Argument* view = output.find("view");
   if (output.find("strides") == nullptr) return std::nullopt;
+  const Shape strides = output["strides"].shape();
+  if (strides[kPositions] != sizes[3] || strides[3] != 1) return std::nullopt;
   if (view == nullptr) return Shape{0, sizes[kPositions]};
   const Shape seen = (*view)[0].shape();
-  const Shape strides = output["strides"].shape();
   if (seen.size() != 4 || seen != with_size(sizes, kPositions, seen[kPositions]) ||
-      (*view)[1].shape() != strides || strides[kPositions] != sizes[3] || sizes[3] == 0)
+      (*view)[1].shape() != strides || sizes[3] == 0)
     return std::nullopt;
   return Shape{Expr::apply("floordiv", {(*view)[2].expr(), sizes[3]}), seen[kPositions]};
 }

@@ -23,6 +23,7 @@ struct Scope {
   std::shared_ptr<ModuleCache> cache;
   py::handle hook;
   bool ran_engine = false;
+  bool grows_caches = false;
   std::string why_eager;
 };
 
@@ -141,7 +142,7 @@ py::list run_executable(const std::shared_ptr<const Executable>& executable, Mod
   invocation->prepare(cache_in_use(own));
   {
     const py::gil_scoped_release release;
-    invocation->run();
+    invocation->run(!scopes.empty() && scopes.back().grows_caches);
   }
   count_engine_call(own);
   py::list results;
@@ -235,6 +236,7 @@ void bind_engine(py::module_& module) {
   module.def("current_hook",
              [] { return scopes.empty() ? py::handle(Py_None) : scopes.back().hook; });
   module.def("count_as_engine_call", [] { scopes.at(scopes.size() - 1).ran_engine = true; });
+  module.def("grow_caches", [] { scopes.at(scopes.size() - 1).grows_caches = true; });
   module.def("current_cache", [] { return scopes.empty() ? nullptr : scopes.back().cache; });
   module.def("require_unshared", &require_unshared);
   module.def("instruction_set", &kernels::instruction_set);

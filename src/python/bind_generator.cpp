@@ -50,7 +50,6 @@ class BoundGenerator {
   }
 
   engine::Generator generator() const { return engine::Decoder::generator_of(decoder_); }
-  int64_t plans_made() const { return decoder_->step->plans_made(); }
 
  private:
   static Dims origin_of(const TensorsByName& weights) {
@@ -123,7 +122,6 @@ void bind_generator(py::module_& module) {
            [](const BoundGenerator& self) {
              return GenerationSettings(self.generator().settings());
            })
-      .def("plans_made", &BoundGenerator::plans_made)
       .def("start", &start);
 }
 

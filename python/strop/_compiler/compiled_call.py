@@ -9,7 +9,7 @@ from torch import nn
 
 from strop import _private
 from strop._common import generation
-from strop._compiler import banned_tokens, capture_policy, module_paths
+from strop._compiler import capture_policy, generating, module_paths
 from strop._compiler.guard_cache import GuardCache
 from strop._native import native
 from strop._private import set_eval_frame
@@ -32,8 +32,10 @@ class CompiledCall:
         self.choice: Any = None  # If it has been tuned.
         self.delegate: Any = None
         self._zeroes_padding = False
-        if generation.generates(module):
-            banned_tokens.quicken_bans(_is_compiled)
+        self._generates = generation.generates(module)
+        if self._generates:
+            generating.quicken_bans(_is_compiled)
+            generating.watch_generate(_is_compiled)
 
     def set_zero_padding(self, zeroes: bool) -> None:
         self._zeroes_padding = zeroes
@@ -72,6 +74,8 @@ class CompiledCall:
             if why_eager is not None:
                 self.cache.count_eager(why_eager)
                 return _private.call_plainly(module, args, kwargs)
+            if self._generates and generating.is_generates_own(module, kwargs):
+                native.grow_caches()
             run = self.guard_cache.find(module, args, kwargs)
             set_eval_frame(capture_policy.handler)
             result = run(module, args, kwargs)

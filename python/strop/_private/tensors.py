@@ -76,3 +76,8 @@ def expression_of(number: torch.SymInt | torch.SymFloat | torch.SymBool) -> symp
 def example_of(number: torch.SymInt | torch.SymFloat | torch.SymBool) -> float | None:
     hint: Any = number.node.hint
     return hint if isinstance(hint, int | float) else None
+
+
+def is_copy_on_write(tensor: Tensor) -> bool:
+    check: Any = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+    return tensor.layout == torch.strided and bool(check(tensor))

@@ -5,6 +5,7 @@ import gc
 
 import psutil
 import pytest
+import safetensors.torch
 import torch
 import torch.nn.functional as F
 import transformers.integrations.moe  # It defines an op.
@@ -118,8 +119,49 @@ def token():
     return torch.randn(2, 4, 1, 8), torch.randn(2, 2, 1, 8)
 
 
-def test_a_cache_grows_in_place_and_nobody_can_tell():
+def assert_like_eagers(cache, expected):
+    tensors = tensors_in(cache)
+    assert_same(tensors, tensors_in(expected), tolerance=1e-4)
+    assert [x.stride() for x in tensors] == [x.stride() for x in tensors_in(expected)]
+    keys = cache.layers[0].keys
+    assert keys.view(-1).equal(
+        safetensors.torch.load(safetensors.torch.save({"k": keys}))["k"].view(-1)
+    )
+
+
+def test_a_cache_that_users_see_has_eagers_strides():
+    plain, ids = tiny("llama"), prompt()
+    model = strop.compile(copy.deepcopy(plain))
+    given, expected = transformers.DynamicCache(), transformers.DynamicCache()
+    addresses = []
+
+    def note_address(_, scores):
+        addresses.append(address(given.layers[0].keys))
+        return scores
+
+    model.generate(ids, **exactly(6), cache=given, logits_processor=[note_address])
+    plain.generate(ids, **exactly(6), cache=expected)
+    assert len(set(addresses)) == 1
+    assert_like_eagers(given, expected)
+    for _ in range(2):
+        assert_like_eagers(
+            model(ids[:, :1], cache=given).cache,
+            plain(ids[:, :1], cache=expected).cache,
+        )
+    assert_like_eagers(*(x.generate(ids, **exactly(3), **WHOLE).cache for x in (model, plain)))
+    assert_all_native(model)
+
+
+def test_a_file_gives_a_cache_with_eagers_strides(tmp_path):
+    model, inputs = Function(step), (*token(), torch.randn(2, 2, 3, 8))
+    assert strop.export(model, inputs, tmp_path / "model").fusions["kv_cache"]
+    assert strop.open(tmp_path / "model")(*inputs)[1].stride() == model(*inputs)[1].stride()
+
+
+def test_a_cache_grows_in_place_and_nobody_can_tell(monkeypatch):
+    monkeypatch.setattr("strop._compiler.generating.is_generates_own", lambda *_: True)
     model = strop.compile(Function(step))
+    model._compiled_call_impl._generates = True
     caches = [torch.randn(2, 2, 3, 8)]
     for _ in range(5):
         caches.append(check_call(model, *token(), caches[-1])[1])
@@ -156,7 +198,8 @@ def test_masks_and_keys_of_any_length_and_layout_need_one_plan():
     model = strop.compile(Function(attend))
     for length in (60, 61, 63, 64, 200, 5000):
         inputs = torch.randn(2, 2, length, 8), torch.rand(length + 1) > 0.3
-        check_call(model, *token(), *inputs, torch.randn(2, 4, 8, length // 2))
+        _, window = check_call(model, *token(), *inputs, torch.randn(2, 4, 8, length // 2))
+        assert window.stride() == (16 * (length + 1), 8 * (length + 1), 8, 1)
     report = assert_all_native(model)
     assert report.plans == len(report.programs) == 2
     with pytest.raises(RuntimeError, match="must match"):
