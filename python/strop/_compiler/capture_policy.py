@@ -42,6 +42,8 @@ class Policy:
 
     module: "weakref.ref[nn.Module]"
     may_capture: bool = True
+    # After a warm-up. It gets a function that gives the failing guard, or "" with no capture.
+    on_miss: Callable[[Callable[[], str]], None] | None = None
     traces_hooks: bool = True
     recompiles: list[str] = field(default_factory=list)
     captured: set[int] = field(default_factory=set)  # The addresses of code.
@@ -126,6 +128,9 @@ class Handler(_private.FrameHandler):
             return skip
         if (refusal := self._refusal(frame.f_code, policy, history)) is not None:
             cache.count_eager(refusal)
+            if not policy.may_capture and policy.on_miss is not None and not history.failures:
+                why = self.why_no_capture_fits
+                policy.on_miss(lambda: _readable(min(why(frame), key=_is_of_mode, default="")))
             return None
         with _private.capture_turn() as mine:
             if not mine:
