@@ -1,6 +1,6 @@
 """`strop.compile`: captures a module's calls, and hands their graphs to the engine."""
 
-from strop._compiler.api import compile, reach_callees, restore
+from strop._compiler.api import compile, reach_children, restore
 from strop._compiler.compiled_call import CompiledCall
 from strop._compiler.dropout import dropout_in_torch, tracing_dropout
 from strop._compiler.dynamo_backend import Capture, backend
@@ -26,7 +26,7 @@ __all__ = [
     "dropout_in_torch",
     "explain",
     "export_table",
-    "reach_callees",
+    "reach_children",
     "require_functional",
     "restore",
     "tracing_dropout",

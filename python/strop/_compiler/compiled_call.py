@@ -1,5 +1,6 @@
 """What stands in for the `__call__` of a compiled module."""
 
+import itertools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -22,20 +23,34 @@ class CompiledCall:
 
     It holds its module weakly, to make no reference cycle, and prefers the one that is calling
     it, so that a shallow copy, such as DataParallel's, runs on its own attributes.
+
+    A child is a module that is compiled only because it is inside another. It acts when it is
+    called from outside any compiled call. Inside one it is plain, even if that call is eager.
     """
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, is_child: bool = False) -> None:
+        _private.hide_from_dynamo(CompiledCall)
         self.cache = native.ModuleCache()
         self.policy = capture_policy.Policy(weakref.ref(module))
-        self._entry = capture_policy.entry_for(module)
-        self.guard_cache = GuardCache(self._entry)
         self.choice: Any = None  # If it has been tuned.
         self.delegate: Any = None
         self._zeroes_padding = False
         self._generates = generation.generates(module)
+        self.is_child = is_child and not self._generates  # `generate` needs each step as a call.
+        self.was_passed_over = False  # As a child with no weights.
+        self._has_weights = False
+        self._entry: Callable[..., Any] | None = None
+        self.guard_cache: GuardCache | None = None
+        if not self.is_child:  # Most children are never called by themselves.
+            self._prepare(module)
         if self._generates:
             generating.quicken_bans(_is_compiled)
             generating.watch_generate(_is_compiled)
+
+    def _prepare(self, module: nn.Module) -> GuardCache:
+        self._entry = capture_policy.entry_for(module)
+        self.guard_cache = GuardCache(self._entry)
+        return self.guard_cache
 
     def set_zero_padding(self, zeroes: bool) -> None:
         self._zeroes_padding = zeroes
@@ -45,15 +60,21 @@ class CompiledCall:
         """Keeps what `compile` was told, on taking the place of another hook."""
         if isinstance(earlier, CompiledCall):
             self.set_zero_padding(earlier._zeroes_padding)
-            self.policy.may_capture = earlier.policy.may_capture
+            self.follow(earlier)
+
+    def follow(self, other: "CompiledCall") -> None:
+        """Captures when `other` would."""
+        self.policy.may_capture = other.policy.may_capture
+        self.policy.on_miss = other.policy.on_miss
 
     def note_refusal(self, reason: str) -> None:
         """Dynamo may now skip the code for good, in every module of this architecture."""
         self.cache.count_eager(reason)
+        assert self._entry is not None
         _refusals[self._entry] = reason
 
     def refusal(self) -> str | None:
-        return _refusals.get(self._entry)
+        return None if self._entry is None else _refusals.get(self._entry)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # Copies and pickles of the module are plain.
@@ -61,7 +82,21 @@ class CompiledCall:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():  # A parent is being captured.
             return _private.call_plainly(self.policy.module(), args, kwargs)  # type: ignore[arg-type]
+        if self.is_child and (
+            native.current_hook() is not None
+            or _private.is_inside_others_work()
+            or not (self._has_weights or self._look_for_weights())
+        ):
+            return _private.call_past_hook(self.policy.module, args, kwargs)
         return native.call_in_scope(self.cache, self, set_eval_frame, self._call, args, kwargs)
+
+    def _look_for_weights(self) -> bool:
+        """An activation, a loss or a metric is not worth a capture of its own."""
+        if (module := self.policy.module()) is not None:
+            tensors = itertools.chain(module.parameters(), module.buffers())
+            self._has_weights = next(tensors, None) is not None
+            self.was_passed_over = not self._has_weights
+        return self._has_weights
 
     def _call(self, why_eager: str | None, args: Any, kwargs: Any) -> Any:
         module: Any = _private.module_calling_hook()
@@ -71,12 +106,14 @@ class CompiledCall:
         try:
             if self.choice is not None:
                 self.choice.check(self)
+            if self.is_child:
+                why_eager = why_eager or _why_child_is_eager(module)
             if why_eager is not None:
                 self.cache.count_eager(why_eager)
                 return _private.call_plainly(module, args, kwargs)
             if self._generates and generating.is_generates_own(module, kwargs):
                 native.grow_caches()
-            run = self.guard_cache.find(module, args, kwargs)
+            run = (self.guard_cache or self._prepare(module)).find(module, args, kwargs)
             set_eval_frame(capture_policy.handler)
             result = run(module, args, kwargs)
             set_eval_frame(None)
@@ -89,6 +126,14 @@ class CompiledCall:
             if isinstance(error, Exception):
                 module_paths.name_module(error, module)
             raise
+
+
+def _why_child_is_eager(module: nn.Module) -> str | None:
+    if isinstance(module, torch.jit.ScriptModule):
+        return "it is TorchScript"
+    if _private.may_be_computed_again():  # The backward pass could not tell how this call ran.
+        return "it is called under a checkpoint, or other hooks on saved tensors"
+    return None
 
 
 def _is_compiled(module: nn.Module) -> bool:

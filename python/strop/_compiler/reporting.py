@@ -13,7 +13,7 @@ from torch import nn
 
 from strop import _private
 from strop._common import buffers
-from strop._common.calls import call_with, calls_in, check_module
+from strop._common.calls import call_with, calls_in, models_in
 from strop._common.paths import joined
 from strop._compiler import dynamo_backend
 from strop._compiler.compiled_call import CompiledCall
@@ -65,6 +65,8 @@ class Report:
     """What the kernels use on this processor, as in "AVX-512 with AMX and VNNI"."""
     plans: int = 0
     """How often a program was planned for new sizes."""
+    eager_modules: dict[str, str] = field(default_factory=dict)
+    """By path, the modules that were called and ran eagerly, each with its most common reason."""
     _events: list[dict[str, Any]] = field(default_factory=list, init=False)
 
     def write_trace(self, path: str | os.PathLike[str]) -> None:
@@ -77,6 +79,7 @@ class Report:
 
     def __repr__(self) -> str:
         fallbacks = Counter(f"{op}: {reason}" for op, _, reason in self.fallbacks)
+        modules = [f"        {path or '(root)'}: {why}" for path, why in self.eager_modules.items()]
         share = f"{self.torch_share:.0%}" if not 0 < self.torch_share < 0.01 else "under 1%"
         lines = [
             f"Torch ran {share} of the nodes" if self.programs else "Torch ran everything",
@@ -85,6 +88,7 @@ class Report:
             f" and {_size(self.weight_bytes)} of packed weights",
             f"Instruction set: {self.instruction_set}",
             *_table("Eager calls", self.eager_reasons),
+            *_listed("Eager modules", modules),
             *_table("Fusions", self.fusions),
             *(_table("Ops left to torch", fallbacks) or ["Ops left to torch: none"]),
             *_table("Graph breaks", Counter(self.graph_breaks)),
@@ -103,22 +107,34 @@ def _table(
     title: str, rows: Mapping[str, float], form: str = "{:6}", scale: float = 1
 ) -> list[str]:
     ranked = sorted(rows.items(), key=lambda row: -row[1])
-    lines = [f"{form.format(n * scale)}  {name or '(root)'}" for name, n in ranked[:_MOST_ROWS]]
-    if len(ranked) > _MOST_ROWS:
-        lines.append(f"        and {len(ranked) - _MOST_ROWS} more")
-    return [f"{title}:", *lines] if lines else []
+    return _listed(title, [f"{form.format(n * scale)}  {name or '(root)'}" for name, n in ranked])
 
 
-def _caches(model: nn.Module, report: Report) -> list[tuple[str, native.ModuleCache]]:
-    """Those of its compiled modules, and of the graphs that torch.compile captured from it."""
+def _listed(title: str, lines: list[str]) -> list[str]:
+    more = [f"        and {len(lines) - _MOST_ROWS} more"] if len(lines) > _MOST_ROWS else []
+    return [f"{title}:", *lines[:_MOST_ROWS], *more] if lines else []
+
+
+def _modules(models: Mapping[str, nn.Module]) -> dict[str, nn.Module]:
+    """Each once, by its first path."""
+    seen: set[nn.Module] = set()
+    return {
+        path: module
+        for prefix, model in models.items()
+        for path, module in model.named_modules(seen, prefix)
+    }
+
+
+def _caches(modules: Mapping[str, nn.Module]) -> list[tuple[str, native.ModuleCache]]:
+    """Those of the compiled modules, and of the graphs that torch.compile captured from any."""
     caches = []
-    for path, module in model.named_modules():
+    for path, module in modules.items():
         if isinstance(hook := _private.call_hook(module), CompiledCall):
-            caches.append((path, hook.cache))
-            report.recompiles += hook.policy.recompiles
+            if hook.cache.engine_calls or hook.cache.eager_calls or not hook.is_child:
+                caches.append((path, hook.cache))
         elif isinstance(module, EngineModule):
             caches.append((path, module._strop_cache()))
-    mine = {id(each) for each in (*model.modules(), *model.parameters())}
+    mine = {id(x) for module in modules.values() for x in (module, *module.parameters(False))}
     for capture in list(dynamo_backend.captures):
         used = capture.cache.engine_calls or capture.cache.eager_calls
         if used and any(ref and id(ref()) in mine for ref in (capture.module, *capture.parameters)):
@@ -126,12 +142,12 @@ def _caches(model: nn.Module, report: Report) -> list[tuple[str, native.ModuleCa
     return caches
 
 
-def _time(model: nn.Module, data: Iterable[Any], report: Report) -> None:
+def _time(model: Any, models: Mapping[str, nn.Module], data: Iterable[Any], report: Report) -> None:
     calls = list(calls_in(data, "data"))
-    with torch.no_grad(), buffers.preserved(model):
+    with torch.no_grad(), buffers.preserved(nn.ModuleList(models.values())):
         for call in calls:  # Capturing and planning are not part of the time.
             call_with(model, call)
-        caches = _caches(_private.without_torch_compile(model), Report())
+        caches = _caches(_modules(models))
         profiles = [native.Profile() for _ in caches]
         try:
             for (_, cache), profile in zip(caches, profiles, strict=True):
@@ -161,29 +177,44 @@ def _time(model: nn.Module, data: Iterable[Any], report: Report) -> None:
     report.seconds_by_module, report.seconds_by_op = dict(by_module), dict(by_op)
 
 
-def explain(model: nn.Module, *, data: Iterable[Any] | None = None) -> Report:
-    """Reports on `model` and the compiled modules in it.
+def _note_modules(modules: Mapping[str, nn.Module], report: Report) -> None:
+    passed_over: tuple[str, ...] = ()
+    for path, module in modules.items():
+        if isinstance(hook := _private.call_hook(module), CompiledCall):
+            report.recompiles += hook.policy.recompiles
+            if hook.was_passed_over and not path.startswith(passed_over):
+                passed_over += (f"{path}.",)
+                report.eager_modules[path] = "it has no weights, so it is not captured by itself"
+
+
+def explain(model: Any, *, data: Iterable[Any] | None = None) -> Report:
+    """Reports on `model`, a module or a pipeline, and the compiled modules in it.
 
     With `data`, an iterable of calls, it also runs each twice and times the second run.
     """
-    check_module(model, "explain")
+    models = models_in(model, "explain")
     report = Report(instruction_set=native.instruction_set())
     if data is not None:
-        _time(model, data, report)
-    model = _private.without_torch_compile(model)
+        _time(model, models, data, report)
+    modules = _modules(models)
+    _note_modules(modules, report)
     captures = {
         id(c.executable): c for c in list(dynamo_backend.captures) if c.executable is not None
     }
     reasons: Counter[str] = Counter()
     fusions: Counter[str] = Counter()
     kernels = 0
-    for prefix, cache in _caches(model, report):
+    for prefix, cache in _caches(modules):
         report.engine_calls += cache.engine_calls
         report.weight_bytes += cache.weight_bytes()
-        hook = _private.call_hook(model.get_submodule(prefix))
+        hook = _private.call_hook(modules[prefix]) if prefix in modules else None
         refusal = hook.refusal() if isinstance(hook, CompiledCall) else None
+        own: Counter[str] = Counter()
         for reason, count in cache.eager_calls.items():
-            reasons[reason or refusal or "Dynamo captured no tensor op"] += count
+            own[reason or refusal or "Dynamo captured no tensor op"] += count
+        reasons += own
+        if own:
+            report.eager_modules[prefix] = own.most_common(1)[0][0]
         for executable in cache.executables():
             report.programs.append(executable.text())
             report.arena_bytes = max([report.arena_bytes, *executable.arena_bytes()])

@@ -181,10 +181,11 @@ class UnitCall(MethodOverride):
         if is_leaf:
             shapes = [getattr(slice_of(p), "whole", p.shape) for p in module.parameters()]
             self._run = _private.trampoline((*map(type, module.modules()), *shapes))
+        for hook in map(_private.call_hook, module.modules()):
+            if isinstance(hook, CompiledCall):
+                hook.policy.may_capture = True  # What a warm-up captured no longer fits.
         hook = _private.call_hook(module)
-        if isinstance(hook, CompiledCall):
-            hook.policy.may_capture = True  # What a warm-up captured no longer fits.
-        elif hook is not None:  # `nn.Module.compile` has bound the class's method.
+        if not isinstance(hook, CompiledCall | None):  # `nn.Module.compile` has bound the class's method.
             self._run = outside_dynamo(lambda _, args, kwargs: hook(*args, **kwargs))
             _private.set_call_hook(module, None)
 

@@ -1,6 +1,7 @@
 """How a module is called. `nn.Module.compile` attaches at the same place."""
 
 import contextlib
+import functools
 import sys
 import time
 from collections.abc import Callable
@@ -10,6 +11,10 @@ from unittest import mock
 
 import torch
 from torch import nn
+from torch._C._dynamo import eval_frame
+from torch._dynamo.eval_frame import skip_code
+from torch._dynamo.variables import ConstantVariable, UnspecializedNNModuleVariable
+from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 
 CALL_HOOK = "_compiled_call_impl"
 
@@ -80,6 +85,52 @@ def module_calling_hook() -> nn.Module | None:
     """For what a call hook calls. There is none if Dynamo has inlined the module's `__call__`."""
     frame = sys._getframe(3)
     return frame.f_locals["self"] if frame.f_code is _CALLER else None
+
+
+def call_past_hook(default: Callable[[], Any], args: Any, kwargs: Any) -> Any:
+    """For a call hook: does what the module's `__call__` would have done without it."""
+    frame = sys._getframe(2)
+    module = frame.f_locals["self"] if frame.f_code is _CALLER else default()
+    return module._call_impl(*args, **kwargs)
+
+
+def is_inside_others_work() -> bool:
+    """Whether this call is a piece of one that `torch.compile` or `torch.fx` has in hand, or one
+    that a backward pass repeats."""
+    return (
+        eval_frame.get_eval_frame_callback() is not None
+        or torch._C._current_graph_task_id() != -1
+        or is_fx_symbolic_tracing()
+    )
+
+
+skip_code(call_past_hook.__code__)
+skip_code(is_inside_others_work.__code__)
+
+
+@functools.cache
+def hide_from_dynamo(kind: type) -> None:
+    """Dynamo will trace and guard a module with a call hook of this kind as if it had none.
+
+    It does so by itself only for a module with no other hook, and no `__call__` of its own.
+    """
+    variable: Any = UnspecializedNNModuleVariable
+    method = "tp_getattro_impl" if "tp_getattro_impl" in vars(variable) else "var_getattr"
+    original = getattr(variable, method)
+
+    @functools.wraps(original)
+    def attribute(self: Any, tx: Any, name: str) -> Any:
+        if name == CALL_HOOK and isinstance(call_hook(self.value), kind):
+            return ConstantVariable.create(None)
+        return original(self, tx, name)
+
+    setattr(variable, method, attribute)
+
+
+def watch_new_children(function: Callable[[nn.Module, str, Any], None]) -> None:
+    """A capture may guard its key, which torch's own way would take from a counter."""
+    hooks: Any = nn.modules.module._global_module_registration_hooks
+    hooks.setdefault("strop", function)
 
 
 def without_torch_compile(module: nn.Module) -> nn.Module:

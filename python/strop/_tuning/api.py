@@ -10,7 +10,7 @@ from torch import nn
 
 from strop import _private
 from strop._common.progress import progress_bar
-from strop._compiler import CompiledCall, reach_callees
+from strop._compiler import CompiledCall, reach_children
 from strop._parallel import gathered, parallel_models
 from strop._tuning import accuracy, choices
 from strop._tuning.backends import OWN, PEERS, Backend, backend_named, register_backend
@@ -41,8 +41,9 @@ def _uncompiled_unless_stopped(parts: list[nn.Module]) -> Iterator[None]:
     for module, earlier in hooks.items():
         if isinstance(hook := _private.call_hook(module), CompiledCall):
             hook.inherit(earlier)
-    for part in parts:
-        reach_callees(part, parts)
+    eager = [part for part in parts if _private.call_hook(part) is None]
+    for module in [x for x in hooks if _private.call_hook(x) is not None]:
+        reach_children(module, eager)
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from strop import _private
+from strop._tuning.process_bound import in_this_process, leaked_by_children
 
 Call = Callable[..., Sequence[Tensor]]
 
@@ -114,7 +115,7 @@ class _OnnxRuntime(Backend):
             feed = {name: x.clone().numpy() for name, x in zip(names, inputs, strict=True)}
             return [torch.from_numpy(result) for result in session.run(None, feed)]
 
-        return call
+        return in_this_process(call)
 
 
 @functools.cache
@@ -124,7 +125,7 @@ def _openvino_core() -> Any:
     """
     import openvino
 
-    return openvino.Core()
+    return leaked_by_children(openvino.Core())
 
 
 class _OpenVino(Backend):
@@ -162,7 +163,7 @@ class _OpenVino(Backend):
             idle.append(request)
             return [torch.from_numpy(result) for result in results]
 
-        return call
+        return in_this_process(call)
 
 
 OWN = ("eager", "strop", "strop-bf16", "strop-int8", "strop-int4")

@@ -13,7 +13,7 @@ from torch import nn
 from strop import _private
 from strop._common.paths import joined
 from strop._common.wrappers import plain_trees
-from strop._compiler import CompiledCall, reach_callees
+from strop._compiler import CompiledCall, reach_children
 from strop._native import native
 from strop._tuning.backends import OWN, backend_named
 from strop._tuning.delegation import Delegate
@@ -183,7 +183,7 @@ def restore_choices(root: nn.Module, prefix: str, saved: Mapping[str, Any]) -> N
             if (hook := hook_for(part, choice)) is not None:
                 hook.inherit(_private.call_hook(part))
             _private.set_call_hook(part, hook)
-            reach_callees(part)
+            reach_children(part)
         except (KeyError, TypeError, ValueError, native.Failure) as error:
             choice, remark = Choice("eager"), f"its saved choice is not valid: {error!r}"
         if remark:

@@ -1,7 +1,6 @@
 """`strop.inspect`: where the time goes in eager, and which modules a callable calls."""
 
 import contextlib
-import functools
 import itertools
 import threading
 import time
@@ -14,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from strop import _private
-from strop._common import buffers, random_state, state_parts
-from strop._common.calls import call_with, calls_in
+from strop._common import buffers, random_state
+from strop._common.calls import call_with, calls_in, held_by
 from strop._common.paths import joined
 from strop._common.wrappers import plain_trees, unwrap
 from strop._native import native
@@ -50,22 +49,6 @@ class Inspection:
         return native.inspection_text(self)
 
 
-def _held_by(target: Any) -> dict[str, nn.Module]:
-    """The modules that can be found by looking at a callable, by the paths that they go under."""
-    while isinstance(target, functools.partial) or hasattr(target, "__self__"):
-        target = target.func if isinstance(target, functools.partial) else target.__self__
-    held = dict(state_parts.modules_in(target))
-    if (code := getattr(target, "__code__", None)) is not None:
-        names = {name: target.__globals__.get(name) for name in code.co_names}
-        for name, cell in zip(code.co_freevars, target.__closure__ or (), strict=True):
-            with contextlib.suppress(ValueError):
-                names[name] = cell.cell_contents
-        for name, value in names.items():
-            if isinstance(value, nn.Module) or (callable(value) and not isinstance(value, type)):
-                held |= dict(state_parts.modules_in(value, name))
-    return held
-
-
 def synchronise() -> None:
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
@@ -98,7 +81,7 @@ class Workload:
             self._undo.enter_context(random_state.forked())
             self._undo.enter_context(torch.no_grad())
             self._undo.callback(self._restore_buffers)
-            for path, root in _held_by(self.target).items():
+            for path, root in held_by(self.target).items():
                 self.adopt(root, path)
             self._undo = self._undo.pop_all()
         return self

@@ -22,7 +22,7 @@ def test_strided_and_expanded_inputs():
         image().contiguous(memory_format=torch.channels_last),
         image(3)[1:],
     ):
-        expected = model.forward(x)
+        expected = eagerly(model, x)
         with on_engine(model):
             assert_same(model(x), expected)
 

@@ -185,6 +185,7 @@ def test_a_hook_that_keeps_a_growing_list_ends_up_between_programs():
         results = [model(x) for _ in range(5)]
     assert len(seen) == 25
     assert len(strop.explain(model).recompiles) == captures
+    strop.restore(model)
     assert_same((results[-1], seen[-1]), (model.forward(x), model.block.conv.forward(x)))
 
 
@@ -243,7 +244,7 @@ def test_a_method_that_calls_the_model_reaches_the_engine():
     model = warmed()
     with on_engine(model, calls=2):
         model.both_ways(image())
-    with on_engine(model, calls=0):
+    with on_engine(model, calls=2):  # Its two children.
         model.forward(image())
 
 
