@@ -118,8 +118,9 @@ struct InputInfo {
 };
 
 struct Options {
-  /// The most threads that work on a call. Calls at the same time share them. With 0, it is the
-  /// number of processors that the process may use.
+  /// The most threads that work on a call. One model's calls at the same time share them. With 0,
+  /// it is the number of processors that the process may use, within its cgroups' quota, and all
+  /// the models that were opened so share those.
   int threads = 0;
   /// Whether to check the weights against their checksums, which reads the whole file.
   bool verify = true;

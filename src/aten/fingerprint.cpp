@@ -1,10 +1,34 @@
 #include "aten/fingerprint.h"
 
+#include <ATen/Parallel.h>
+
 #include "aten/internals.h"
 #include "store/header.h"
 
 namespace strop {
 namespace {
+
+/// From a tensor's first element to its last.
+std::span<const std::byte> memory_of(const at::Tensor& tensor) {
+  int64_t last = 0;
+  for (int64_t d = 0; d < tensor.dim(); ++d) last += (tensor.size(d) - 1) * tensor.stride(d);
+  return {static_cast<const std::byte*>(tensor.const_data_ptr()),
+          tensor.numel() == 0 ? 0 : (last + 1) * tensor.itemsize()};
+}
+
+uint32_t checksum_of_part(std::span<const std::byte> bytes, size_t part, size_t parts) {
+  const size_t begin = bytes.size() * part / parts;
+  return store::checksum(bytes.subspan(begin, bytes.size() * (part + 1) / parts - begin));
+}
+
+/// Up to 64, and one for every 16 KiB.
+std::vector<uint32_t> checksums_of_parts(std::span<const std::byte> bytes) {
+  std::vector<uint32_t> sums(std::clamp<size_t>(bytes.size() >> 14U, 1, 64));
+  at::parallel_for(0, std::ssize(sums), 8, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) sums[i] = checksum_of_part(bytes, i, sums.size());
+  });
+  return sums;
+}
 
 uint32_t checksum_of(const at::Tensor& tensor) {
   if (tensor.is_meta() || tensor.layout() != c10::kStrided) return 0;
@@ -15,28 +39,50 @@ uint32_t checksum_of(const at::Tensor& tensor) {
 
 }  // namespace
 
-Fingerprint::Fingerprint(const at::Tensor& tensor, bool is_parameter)
+uint64_t stamp_of(const at::Tensor& parameter) {
+  uint64_t stamp = watch(parameter);
+  if (stamp != 0) return stamp;
+  for (const uint32_t sum : checksums_of_parts(memory_of(parameter)))
+    stamp = stamp * 0x100000001b3 + sum;
+  return stamp | uint64_t{1} << 63U;  // Those of `watch` are smaller.
+}
+
+Fingerprint::Fingerprint(const at::Tensor& tensor, bool is_parameter, bool in_turns)
     : is_parameter_(is_parameter),
+      in_turns_(in_turns),
       dtype_(tensor.scalar_type()),
       sizes_(tensor.sizes()),
-      strides_(tensor.strides()),
-      stamp_(stamp_of(tensor)),
-      checksum_(checksum_of(tensor)) {}
+      checksum_(read(tensor, signs_of(tensor))) {}
 
-std::pair<uint64_t, const void*> Fingerprint::stamp_of(const at::Tensor& tensor) const {
-  const uint64_t stamp = is_parameter_ && is_plain_cpu_tensor(tensor) ? watch(tensor) : 0;
-  return {stamp, stamp != 0 ? tensor.const_data_ptr() : nullptr};
+Fingerprint::Signs Fingerprint::signs_of(const at::Tensor& tensor) const {
+  if (!is_parameter_ || !is_plain_cpu_tensor(tensor)) return {};
+  return {watch(tensor), version_of(tensor), tensor.const_data_ptr(),
+          c10::DimVector(tensor.strides())};
+}
+
+uint32_t Fingerprint::read(const at::Tensor& tensor, const Signs& signs) {
+  signs_ = signs;
+  parts_.clear();
+  if (in_turns_ && signs.stamp == 0 && signs.data != nullptr)
+    parts_ = checksums_of_parts(memory_of(tensor));
+  return checksum_of(tensor);
 }
 
 bool Fingerprint::holds(const at::Tensor& tensor) {
   if (tensor.scalar_type() != dtype_ || tensor.sizes() != c10::IntArrayRef(sizes_)) return false;
-  const auto stamp = stamp_of(tensor);
-  if (stamp.first != 0 && stamp == stamp_ && tensor.strides() == c10::IntArrayRef(strides_))
-    return true;
-  if (checksum_of(tensor) != checksum_) return false;
-  stamp_ = stamp;
-  strides_ = c10::DimVector(tensor.strides());
+  if (const Signs signs = signs_of(tensor); signs != signs_ || !looks_unchanged(tensor)) {
+    if (read(tensor, signs) == checksum_) return true;
+    signs_ = {};
+    parts_.clear();
+    return false;
+  }
   return true;
+}
+
+bool Fingerprint::looks_unchanged(const at::Tensor& tensor) {
+  if (parts_.empty()) return signs_.stamp != 0;
+  const size_t part = turn_++ % parts_.size();
+  return checksum_of_part(memory_of(tensor), part, parts_.size()) == parts_[part];
 }
 
 }  // namespace strop

@@ -6,9 +6,9 @@
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 
 #include <cstring>
-#include <fstream>
-#include <sstream>
 #include <unordered_map>
+
+#include "runtime/remapping.h"
 
 namespace strop {
 namespace {
@@ -22,6 +22,7 @@ struct Watcher {
   uint64_t generation = 0;
   const void* unmovable = nullptr;  // Memory that was found not to be a file's.
   c10::DataPtr retired;             // Another thread may still be reading it.
+  std::weak_ptr<const Remapping> remapping;
 };
 
 Watcher& watcher_of(const c10::Storage& storage) {
@@ -38,29 +39,26 @@ Watcher& watcher_of(const c10::Storage& storage) {
       .first->second;
 }
 
-bool is_in_private_file_mapping(const void* address) {
-  std::ifstream maps("/proc/self/maps");
-  for (std::string line; std::getline(maps, line);) {
-    uintptr_t begin = 0;
-    uintptr_t end = 0;
-    char dash = 0;
-    std::string permissions;
-    std::string ignored;
-    uint64_t inode = 0;
-    std::istringstream(line) >> std::hex >> begin >> dash >> end >> permissions >> ignored >>
-        ignored >> std::dec >> inode;
-    const auto at = reinterpret_cast<uintptr_t>(address);
-    if (begin <= at && at < end) return permissions.ends_with('p') && inode != 0;
-  }
-  return false;
-}
-
 /// Memory that numpy or a buffer lent to torch; its owner may write to it.
 bool is_borrowed(const c10::DataPtr& memory) {
   static const c10::DeleterFnPtr kBorrowed = c10::InefficientStdFunctionContext::makeDataPtr(
                                                  nullptr, [](void*) {}, c10::kCPU)
                                                  .get_deleter();
   return memory.get_deleter() == kBorrowed;
+}
+
+/// The same bytes, which only this pointer reaches. Asking whether a file has changed takes a
+/// system call, so a small parameter is copied.
+c10::DataPtr own_memory_like(const c10::StorageImpl& storage, size_t alignment) {
+  constexpr size_t kLeastRemapped = 1 << 20;
+  const std::span bytes(static_cast<const std::byte*>(storage.data()), storage.nbytes());
+  if (bytes.size() >= kLeastRemapped &&
+      reinterpret_cast<uintptr_t>(bytes.data()) % alignment == 0) {
+    if (std::byte* data = Remapping::map(bytes)) return {data, data, &Remapping::unmap, c10::kCPU};
+  }
+  c10::DataPtr copy = c10::GetCPUAllocator()->allocate(bytes.size());
+  std::memcpy(copy.get(), bytes.data(), bytes.size());
+  return copy;
 }
 
 }  // namespace
@@ -98,26 +96,24 @@ bool is_copy_on_write(const c10::Storage& storage) {
   return cow::is_cow_data_ptr(storage.data_ptr());
 }
 
-void take_out_of_file(const at::Tensor& parameter) {
+void own_mapped_memory(const at::Tensor& parameter) {
   c10::StorageImpl& storage = *parameter.storage().unsafeGetStorageImpl();
   if (storage.resizable() || cow::has_simple_data_ptr(storage) || is_borrowed(storage.data_ptr()))
     return;
   Watcher& watcher = watcher_of(parameter.storage());
   if (watcher.unmovable == storage.data()) return;
-  if (!is_in_private_file_mapping(storage.data())) {
+  if (!is_mapped_from_file(storage.data())) {
     watcher.unmovable = storage.data();
     return;
   }
-  c10::DataPtr owned = c10::GetCPUAllocator()->allocate(storage.nbytes());
-  std::memcpy(owned.get(), storage.data(), storage.nbytes());
-  watcher.retired = storage.set_data_ptr(std::move(owned));
+  watcher.retired = storage.set_data_ptr(own_memory_like(storage, parameter.itemsize()));
   storage.set_allocator(c10::GetCPUAllocator());
   storage.set_resizable(true);
 }
 
 uint64_t watch(const at::Tensor& parameter) {
   static uint64_t generations = 0;
-  take_out_of_file(parameter);
+  own_mapped_memory(parameter);
   c10::StorageImpl& storage = *parameter.storage().unsafeGetStorageImpl();
   // Exporting to numpy makes a storage unresizable for good.
   if (!storage.resizable()) return 0;
@@ -128,7 +124,10 @@ uint64_t watch(const at::Tensor& parameter) {
       return 0;
     watcher.mark = storage.data_ptr().get_context();
     watcher.generation = ++generations;
+    watcher.remapping = Remapping::at(storage.data());
   }
+  if (const auto remapping = watcher.remapping.lock(); remapping && remapping->file_has_changed())
+    return 0;
   const uint64_t version = version_of(parameter);
   return watcher.generation << 20U | (version & 0xfffffU);
 }

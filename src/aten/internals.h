@@ -27,15 +27,16 @@ bool is_copy_on_write(const c10::Storage& storage);
 ///
 /// Version counters miss writes through `.data` and by fused optimizers. So the storage is marked
 /// copy-on-write with no other owner: torch clears that mark, without copying, whenever anything
-/// asks to write. Shared memory and memory that numpy can reach are never marked.
+/// asks to write. Shared memory and memory that numpy can reach are never marked, and there is no
+/// telling for the mapping of a file that has been written to.
 uint64_t watch(const at::Tensor& parameter);
 
 /// Clears the mark.
 void unwatch(const at::Tensor& parameter);
 
-/// Moves a parameter that is privately mapped from a file, as `from_pretrained` leaves it, into
-/// torch's own memory, where it is aligned and can be watched. Does nothing to any other.
-void take_out_of_file(const at::Tensor& parameter);
+/// Gives a parameter that is privately mapped from a file, as `from_pretrained` leaves it, memory
+/// that is aligned and can be watched: a mapping of its own, or a copy. Does nothing to any other.
+void own_mapped_memory(const at::Tensor& parameter);
 
 /// Autograd's count of writes. A tensor made under inference mode has none, and gives 0.
 inline int64_t version_of(const at::Tensor& tensor) {

@@ -4,6 +4,7 @@
 
 #include <map>
 
+#include "aten/fingerprint.h"
 #include "aten/internals.h"
 #include "aten/torch_pool.h"
 #include "runtime/run.h"
@@ -50,7 +51,7 @@ void Invocation::add(const at::Tensor& given) {
     fail("input '", input.name, "' is not a plain CPU tensor");
   const at::Tensor* tensor = &given;
   if (!is_aligned(given)) {
-    if (input.is_parameter) take_out_of_file(given);
+    if (input.is_parameter) own_mapped_memory(given);
     if (!is_aligned(given)) tensor = &aligned_.emplace_back(given.detach().clone());
   }
   actuals_.push_back({.data = memory_.hold_memory(buffer, *tensor),
@@ -87,7 +88,7 @@ void Invocation::prepare(ModuleCache& cache) {
   for (const Program::Derived& derived : executable_->program().derived()) {
     for (const size_t source : derived.sources) {
       const at::Tensor& parameter = *tensors_[source];
-      actuals_[source].stamp = watch(parameter);
+      if (actuals_[source].stamp == 0) actuals_[source].stamp = stamp_of(parameter);
       // Watching may have moved it.
       if (is_aligned(parameter))
         actuals_[source].data = memory_.hold_memory(static_cast<int>(source), parameter);
@@ -97,9 +98,16 @@ void Invocation::prepare(ModuleCache& cache) {
   if (first == nullptr) return;
   std::shared_ptr<const Weights>& kept = cache.weights(executable_, first->storage());
   const Program& program = executable_->program();
-  if (!kept || !kept->is_current(program, actuals_))
-    kept = Weights::refresh(program, actuals_, kept, torch_pool(), cache.snapshots());
   weights_ = kept;
+  if (kept && kept->is_current(program, actuals_)) return;
+  weights_ = Weights::refresh(program, actuals_, kept, torch_pool(), cache.snapshots());
+  // Another process may have been writing meanwhile, and may yet put the old values back.
+  const auto is_unchanged = [&](const Program::Derived& derived) {
+    return std::ranges::all_of(derived.sources, [&](size_t source) {
+      return stamp_of(*tensors_[source]) == actuals_[source].stamp;
+    });
+  };
+  if (std::ranges::all_of(program.derived(), is_unchanged)) kept = weights_;
 }
 
 void Invocation::run(bool grows_caches) {

@@ -64,7 +64,7 @@ bool ModuleCache::has_quantized(const at::Tensor& parameter) const {
 std::shared_ptr<const Executable> ModuleCache::variant(
     const std::shared_ptr<const Executable>& executable,
     std::span<const at::Tensor* const> inputs) {
-  // A copy of a weight that cannot be watched would have to be made again in every call.
+  // A copy of a weight that cannot be watched would cost a checksum in every call.
   const auto can_keep_copy = [&](size_t input) {
     return inputs[input]->is_contiguous() && watch(*inputs[input]) != 0;
   };
@@ -79,6 +79,7 @@ std::shared_ptr<const Executable> ModuleCache::variant(
     const auto found = choices_.find(input != nullptr ? input->unsafeGetTensorImpl() : nullptr);
     variation.precisions.push_back(found != choices_.end() ? found->second.precision
                                                            : Quantization());
+    if (found != choices_.end()) variation.precisions.back().is_watched = watch(*input) != 0;
   }
   auto known = std::ranges::find_if(variants_, [&](const Variant& each) {
     return same(each.original, executable) && each.variation == variation;

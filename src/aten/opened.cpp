@@ -2,6 +2,8 @@
 
 #include <c10/core/GradMode.h>
 
+#include <pthread.h>
+
 #include <mutex>
 
 #include "aten/aten_memory.h"
@@ -86,6 +88,9 @@ std::vector<c10::IValue> Opened::run(std::span<at::Tensor> inputs,
   for (const at::Tensor& tensor : all) invocation.add(tensor);
   {
     static std::mutex preparing;  // The watchers of weights are shared by every model.
+    // Being registered after the runtime's, this takes its lock first, as a call does.
+    [[maybe_unused]] static const int fork_waits = pthread_atfork(
+        [] { preparing.lock(); }, [] { preparing.unlock(); }, [] { preparing.unlock(); });
     const std::scoped_lock lock(preparing);
     invocation.prepare(cache);
   }

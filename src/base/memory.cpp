@@ -5,9 +5,9 @@
 
 #include <algorithm>
 #include <cstdlib>
-#include <fstream>
 
 #include "base/error.h"
+#include "base/quota.h"
 
 namespace strop {
 
@@ -27,12 +27,8 @@ void Memory::Free::operator()(std::byte* data) const { std::free(data); }
 
 int64_t spare_memory() {
   static const int64_t all = [] {
-    int64_t bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
-    for (const char* path :
-         {"/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"}) {
-      if (int64_t limit = 0; std::ifstream(path) >> limit) bytes = std::min(bytes, limit);
-    }
-    return bytes;
+    const int64_t bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+    return std::min(bytes, Quota::read().memory.value_or(bytes));
   }();
   return all / 16;
 }

@@ -87,7 +87,7 @@ int parse_and_answer(int argc, char** argv) {
   const auto add_common = [&](CLI::App* to) {
     to->add_flag("--json", request.as_json, "Answer in JSON");
     to->add_option("--threads", request.threads,
-                   "The most threads to use; by default, one for each processor")
+                   "The most threads to use; by default, one for each processor of the quota")
         ->check(CLI::Range(1, 256));
   };
 

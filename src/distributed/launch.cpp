@@ -1,7 +1,6 @@
 #include "distributed/launch.h"
 
 #include <fcntl.h>
-#include <sched.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -15,6 +14,7 @@
 #include <thread>
 
 #include "base/error.h"
+#include "base/quota.h"
 
 namespace strop::distributed {
 namespace {
@@ -112,9 +112,7 @@ LocalRanks::LocalRanks(int count, const std::string& folder, double timeout_s)
   require(mkdtemp(pattern.data()) != nullptr, pattern, ": ",
           std::generic_category().message(errno));
   scratch_ = pattern;
-  cpu_set_t cores{};
-  if (variable("OMP_NUM_THREADS").empty() && sched_getaffinity(0, sizeof(cores), &cores) == 0)
-    threads_ = std::max(CPU_COUNT(&cores) / count, 1);
+  if (variable("OMP_NUM_THREADS").empty()) threads_ = std::max(usable_processors() / count, 1);
   try {
     start(count, folder, timeout_s);
   } catch (const std::exception&) {

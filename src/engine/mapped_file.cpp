@@ -5,8 +5,8 @@
 namespace strop::engine {
 
 MappedFile::MappedFile(const store::Reader& file, const Options& options)
-    : pool_(options.threads), mapped_(file.map()) {
-  if (options.verify) file.verify(file.everything(), pool_, [](int64_t) {}, mapped_.get());
+    : pool_(OwnPool::of(options.threads)), mapped_(file.map()) {
+  if (options.verify) file.verify(file.everything(), *pool_, [](int64_t) {}, mapped_.get());
 }
 
 std::unique_ptr<const PlainPackage> MappedFile::load(const store::Reader& file,

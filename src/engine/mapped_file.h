@@ -14,10 +14,10 @@ class MappedFile {
 
   /// One of the same file's packages. This must outlive it.
   std::unique_ptr<const PlainPackage> load(const store::Reader& file, const std::string& key);
-  ThreadPool& pool() const { return pool_; }
+  ThreadPool& pool() const { return *pool_; }
 
  private:
-  mutable OwnPool pool_;
+  std::shared_ptr<OwnPool> pool_;
   std::shared_ptr<std::byte> mapped_;
   std::map<int64_t, Memory> aligned_;  // By where it begins in the file.
 };

@@ -1,15 +1,17 @@
 #include "engine/own_pool.h"
 
 #include <pthread.h>
-#include <sched.h>
 
 #include <array>
 #include <atomic>
 #include <chrono>
 #include <system_error>
 #include <thread>
+#include <vector>
 
 #include "base/memory.h"
+#include "base/quota.h"
+#include "runtime/lock.h"
 
 namespace strop::engine {
 namespace {
@@ -18,13 +20,6 @@ std::atomic<int> forks{0};
 
 // NOLINTNEXTLINE(bugprone-throwing-static-initialization): the handler does not run now.
 [[maybe_unused]] const int kForkHandler = pthread_atfork(nullptr, nullptr, [] { ++forks; });
-
-int usable_processors() {
-  cpu_set_t set;
-  return sched_getaffinity(0, sizeof(set), &set) == 0
-             ? CPU_COUNT(&set)
-             : static_cast<int>(std::thread::hardware_concurrency());
-}
 
 }  // namespace
 
@@ -95,25 +90,45 @@ class alignas(kAlignment) OwnPool::Worker {
   std::thread thread_;
 };
 
-OwnPool::OwnPool(int size) : forks_(forks) {
-  for (int i = std::min(size > 0 ? size : usable_processors(), Team::kMaxSize); i > 1; --i)
-    workers_.push_back(std::make_unique<Worker>());
-}
+/// One process's workers. A child has none of their threads to join, so it leaks its parent's.
+struct OwnPool::Crew {
+  explicit Crew(int size) : workers(size - 1) {}
+
+  std::vector<Worker> workers;
+  int born = forks;
+};
+
+OwnPool::OwnPool(int size)
+    : size_(std::min(size > 0 ? size : usable_processors(), Team::kMaxSize)),
+      crew_(new Crew(size_)) {}
 
 OwnPool::~OwnPool() {
-  if (forks == forks_) return;
-  // A child has none of the threads to join.
-  for (auto& worker : workers_) [[maybe_unused]]
-    const Worker* leaked = worker.release();
+  if (crew_.load()->born == forks) delete crew_.load();
 }
 
-int OwnPool::size() const { return forks == forks_ ? static_cast<int>(workers_.size()) + 1 : 1; }
+std::shared_ptr<OwnPool> OwnPool::of(int size) {
+  auto pool = std::make_shared<OwnPool>(size);
+  if (size > 0) return pool;
+  const auto lock = lock_runtime();
+  static auto& shared = *new std::weak_ptr<OwnPool>();  // A model may open as the process exits.
+  if (auto known = shared.lock(); known && known->size() == pool->size()) return known;
+  shared = pool;
+  return pool;
+}
+
+OwnPool::Crew& OwnPool::crew() {
+  Crew* known = crew_.load();
+  if (known->born == forks) return *known;
+  auto fresh = std::make_unique<Crew>(size_);
+  return crew_.compare_exchange_strong(known, fresh.get()) ? *fresh.release() : *known;
+}
 
 void OwnPool::launch(int threads, FunctionRef<void(int)> body) {
   std::array<Worker*, Team::kMaxSize> helpers;
   int count = 0;
-  for (int i = 0; i < size() - 1 && count < threads - 1; ++i) {
-    if (workers_[i]->offer(body, count + 1)) helpers[count++] = workers_[i].get();
+  for (Worker& worker : crew().workers) {
+    if (count >= threads - 1) break;
+    if (worker.offer(body, count + 1)) helpers[count++] = &worker;
   }
   body(0);
   for (int i = 0; i < count; ++i) helpers[i]->dismiss();

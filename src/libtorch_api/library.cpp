@@ -8,6 +8,8 @@
 #include "aten/checkpoint.h"
 #include "aten/feature_ops.h"
 #include "aten/opened.h"
+#include "aten/torch_pool.h"
+#include "base/quota.h"
 #include "engine/runner.h"
 #include "strop/torch.h"
 
@@ -21,7 +23,8 @@ namespace {
 class TorchRunner final : public engine::Runner {
  public:
   TorchRunner(const Checkpoint& file, const engine::Options& options)
-      : opened_(load(file, options)) {
+      : threads_(options.threads), opened_(load(file, options)) {
+    const TorchPool::Scope threads = use_threads();
     describe(opened_.interface(), opened_.variants());
     NamedTensors targets;
     for (const std::string& name : opened_.weights()) {
@@ -35,6 +38,7 @@ class TorchRunner final : public engine::Runner {
 
   std::vector<engine::Tensor> run(std::span<const engine::Tensor* const> given) const override {
     const c10::NoGradGuard no_gradients;
+    const TorchPool::Scope threads = use_threads();
     std::vector<at::Tensor> inputs;
     for (const engine::Tensor* x : given)
       inputs.push_back(at::from_blob(const_cast<void*>(x->data()), x->sizes(),
@@ -57,14 +61,23 @@ class TorchRunner final : public engine::Runner {
   }
 
  private:
-  static engine::Package load(const Checkpoint& file, const engine::Options& options) {
+  TorchPool::Scope use_threads() const {
+    if (threads_ > 0) return {pool_, threads_};
+    return {torch_pool(), std::min(at::get_num_threads(), processors_)};
+  }
+
+  engine::Package load(const Checkpoint& file, const engine::Options& options) const {
     if (options.threads > 0) at::set_num_threads(options.threads);
+    const TorchPool::Scope threads = use_threads();
     std::vector<std::string> names;
     for (const store::Entry& entry : file.reader().header().entries) names.push_back(entry.name);
     if (options.verify) file.verify(names, [](int64_t) {});
     return engine::Package::read(file.reader());
   }
 
+  int threads_;
+  int processors_ = usable_processors();
+  mutable TorchPool pool_;
   Opened opened_;
   std::vector<at::Tensor> weights_;
   mutable ModuleCache cache_;

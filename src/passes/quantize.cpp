@@ -104,7 +104,7 @@ class Quantizer {
         packed.emplace_back();
         continue;
       }
-      const auto& [precision, attends, input_rms] = wanted_[matrix->place];
+      const auto& [precision, attends, input_rms, is_watched] = wanted_[matrix->place];
       if (attends) projected_.insert(node.results[packed.size()]);
       Builder b(graph_, &node);
       Argument::List entry{pack(b, weight, precision), name_of(precision)};
@@ -179,6 +179,7 @@ class Quantizer {
       return nullptr;
     // It is a linear layer's weight too, and a second copy would add error and save nothing.
     if (wanted_[matrix->place].input_rms) return nullptr;
+    if (!wanted_[matrix->place].is_watched) return nullptr;
     used_.insert(matrix->place);
     return Builder(graph_, &user).make("pack_table", {{"table", table}});
   }

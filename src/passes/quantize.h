@@ -15,6 +15,9 @@ struct Quantization {
   bool attends = false;
   /// Optional: the root mean square of each of the layer's inputs, over the calibration calls.
   std::shared_ptr<const std::vector<float>> input_rms;
+  /// An embedding table that cannot be watched is read in place: a call looks up a few of its rows,
+  /// and would have to checksum them all.
+  bool is_watched = true;
 
   /// A precision's name, or "bf16+attention".
   static Quantization named(const std::string& name, std::vector<float> input_rms = {});

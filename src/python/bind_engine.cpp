@@ -4,6 +4,7 @@
 #include "aten/internals.h"
 #include "aten/invocation.h"
 #include "base/printable.h"
+#include "base/quota.h"
 #include "graph/print.h"
 #include "kernels/instructions.h"
 #include "passes/match.h"
@@ -11,6 +12,7 @@
 #include "python/calling.h"
 #include "python/exceptions.h"
 #include "python/tensor_objects.h"
+#include "python/without_gil.h"
 #include "runtime/frame.h"
 
 namespace strop {
@@ -141,7 +143,7 @@ py::list run_executable(const std::shared_ptr<const Executable>& executable, Mod
   }
   invocation->prepare(cache_in_use(own));
   {
-    const py::gil_scoped_release release;
+    const WithoutGil released;
     invocation->run(!scopes.empty() && scopes.back().grows_caches);
   }
   count_engine_call(own);
@@ -249,6 +251,7 @@ void bind_engine(py::module_& module) {
     kernels::use_instructions(choices.at(name));
   });
   module.def("printable", &printable);
+  module.def("processors_of_quota", [] { return Quota::read().processors; });
   module.def("pooled_bytes", &Frame::pooled_bytes);
   module.def("unwatch", [](const py::handle& parameter) {
     if (const at::Tensor* tensor = tensor_in(parameter.ptr())) unwatch(*tensor);

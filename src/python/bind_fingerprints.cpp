@@ -13,8 +13,11 @@ namespace py = pybind11;
 /// Fingerprints of the tensors at some places: keys of dicts, such as a module's parameters.
 class Fingerprints {
  public:
+  explicit Fingerprints(bool in_turns) : in_turns_(in_turns) {}
+
   void add(const py::dict& table, const py::object& key, bool is_parameter) {
-    places_.push_back({table, key, Fingerprint(table[key].cast<at::Tensor>(), is_parameter)});
+    places_.push_back(
+        {table, key, Fingerprint(table[key].cast<at::Tensor>(), is_parameter, in_turns_)});
   }
 
   /// The place must go on holding this very object, which is not a tensor.
@@ -48,6 +51,7 @@ class Fingerprints {
     py::object key;
     Fingerprint fingerprint;
   };
+  bool in_turns_;
   std::vector<Place> places_;
   std::vector<std::tuple<py::dict, py::object, py::object>> pins_;
 };
@@ -56,7 +60,7 @@ class Fingerprints {
 
 void bind_fingerprints(py::module_& module) {
   py::class_<Fingerprints>(module, "Fingerprints")
-      .def(py::init<>())
+      .def(py::init<bool>(), py::arg("in_turns") = false)
       .def("add", &Fingerprints::add)
       .def("pin", &Fingerprints::pin)
       .def("hold", &Fingerprints::hold)

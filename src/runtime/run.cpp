@@ -1,8 +1,8 @@
 #include "runtime/run.h"
 
 #include <algorithm>
-#include <atomic>
 
+#include "runtime/caller.h"
 #include "runtime/frame.h"
 #include "runtime/late.h"
 
@@ -11,22 +11,6 @@ namespace {
 
 /// Below this, waking a pool's threads takes longer than they would save.
 constexpr double kCyclesForThreads = 30'000;
-
-/// Counts the calls that are running.
-class Caller {
- public:
-  Caller() { count_.fetch_add(1, std::memory_order_relaxed); }
-  ~Caller() { count_.fetch_sub(1, std::memory_order_relaxed); }
-  Caller(const Caller&) = delete;
-  Caller& operator=(const Caller&) = delete;
-
-  static int share_of(int threads) {
-    return std::clamp(threads / count_.load(std::memory_order_relaxed), 1, Team::kMaxSize);
-  }
-
- private:
-  static inline std::atomic<int> count_{0};
-};
 
 void place_buffers(const Plan& plan, std::span<const Actual> inputs, const Weights* weights,
                    Frame& frame) {
@@ -76,8 +60,8 @@ void run_step(const Plan::Step& step, const Resources& resources, Frame& frame, 
 
 void run(const Plan& plan, std::span<const Actual> inputs, const Resources& resources,
          FunctionRef<void(std::span<const Number>)> finish) {
-  const Caller caller;
-  const int threads = Caller::share_of(resources.pool.size());
+  const Caller caller(resources.pool);
+  const int threads = caller.threads();
   const Frame::Lease frame = Frame::take(plan.arena_bytes + threads * plan.scratch_bytes);
   frame->symbols = plan.symbols;
   place_buffers(plan, inputs, resources.weights, *frame);

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from strop import _private
-from strop._common import generation
+from strop._common import generation, quota
 from strop._compiler import capture_policy, generating, module_paths
 from strop._compiler.guard_cache import GuardCache
 from strop._native import native
@@ -30,6 +30,7 @@ class CompiledCall:
 
     def __init__(self, module: nn.Module, is_child: bool = False) -> None:
         _private.hide_from_dynamo(CompiledCall)
+        quota.warn_of_excess_threads()
         self.cache = native.ModuleCache()
         self.policy = capture_policy.Policy(weakref.ref(module))
         self.choice: Any = None  # If it has been tuned.

@@ -10,6 +10,7 @@ from torch import nn
 from strop import _checkpoint
 from strop._checkpoint import LoadError, ModuleState, Stored
 from strop._common.paths import PathLike
+from strop._common.quota import warn_of_excess_threads
 from strop._export.opened import (
     ENCODER_KEY,
     EVAL_KEY,
@@ -31,6 +32,7 @@ __all__ = ["Opened", "OpenedWithExtraState", "Part", "PartWithExtraState", "open
 
 def open(path: PathLike) -> nn.Module:
     """The model in a file from `export`, with the original's state dict, inputs and results."""
+    warn_of_excess_threads()
     with _checkpoint.refusing(path), torch.inference_mode(False):
         file = native.Checkpoint(os.fspath(path))
         metadata, tree, stored = (

@@ -66,7 +66,7 @@ def hardware() -> str:
 
 def pins_of(part: nn.Module) -> native.Fingerprints:
     """They hold until a child, at any depth, is replaced."""
-    pins = native.Fingerprints()
+    pins = native.Fingerprints(in_turns=True)
     for children in map(_private.children_of, part.modules()):
         for name in children:
             pins.pin(children, name)
@@ -74,7 +74,10 @@ def pins_of(part: nn.Module) -> native.Fingerprints:
 
 
 def fingerprints_of(part: nn.Module) -> native.Fingerprints:
-    """Buffers that change as the model runs are not weights, so only parameters count."""
+    """Buffers that change as the model runs are not weights, so only parameters count.
+
+    They are checked in turns, which is safe: the engine sees any change to a weight that it copied.
+    """
     fingerprints = pins_of(part)
     for parameters in map(_private.parameters_of, part.modules()):
         for name, parameter in parameters.items():
