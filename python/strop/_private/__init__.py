@@ -9,6 +9,7 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten
 
+from strop._private import forks
 from strop._private.aot import *
 from strop._private.calls import *
 from strop._private.distributed import *
