@@ -1,6 +1,5 @@
 """What stands in for the `__call__` of a compiled module."""
 
-import itertools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -93,10 +92,8 @@ class CompiledCall:
 
     def _look_for_weights(self) -> bool:
         """An activation, a loss or a metric is not worth a capture of its own."""
-        if (module := self.policy.module()) is not None:
-            tensors = itertools.chain(module.parameters(), module.buffers())
-            self._has_weights = next(tensors, None) is not None
-            self.was_passed_over = not self._has_weights
+        self._has_weights = _holds_tensors(self.policy.module())
+        self.was_passed_over = not self._has_weights
         return self._has_weights
 
     def _call(self, why_eager: str | None, args: Any, kwargs: Any) -> Any:
@@ -108,7 +105,7 @@ class CompiledCall:
             if self.choice is not None:
                 self.choice.check(self)
             if self.is_child:
-                why_eager = why_eager or _why_child_is_eager(module)
+                why_eager = why_eager or _why_child_is_eager(module, args)
             if why_eager is not None:
                 self.cache.count_eager(why_eager)
                 return _private.call_plainly(module, args, kwargs)
@@ -129,7 +126,18 @@ class CompiledCall:
             raise
 
 
-def _why_child_is_eager(module: nn.Module) -> str | None:
+def _holds_tensors(module: nn.Module | None) -> bool:
+    return module is not None and bool(
+        _private.parameters_of(module)
+        or _private.buffers_of(module)
+        or any(map(_holds_tensors, _private.children_of(module).values()))
+    )
+
+
+def _why_child_is_eager(module: nn.Module, args: Any) -> str | None:
+    # `nn.TransformerEncoder` gives its layers one, and Dynamo would give up on them for good.
+    if args and isinstance(args[0], torch.Tensor) and args[0].is_nested:
+        return "it got a nested tensor"
     if isinstance(module, torch.jit.ScriptModule):
         return "it is TorchScript"
     if _private.may_be_computed_again():  # The backward pass could not tell how this call ran.

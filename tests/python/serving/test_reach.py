@@ -195,7 +195,8 @@ def test_a_replica_of_a_child_runs_on_its_own_attributes():
 def test_other_tracers_see_plain_children():
     (model, plain), x = pair(), rows()
     expected = plain.encoder(x)
-    assert_same(torch.fx.symbolic_trace(model)(x), plain(x))
+    traced = torch.fx.symbolic_trace(model)
+    assert traced.code == torch.fx.symbolic_trace(plain).code
     assert_same(torch.export.export(model, (x,)).module()(x), plain(x))
     assert_same(script(model.encoder)(x), expected)
 
@@ -227,7 +228,19 @@ def test_explain_names_a_child_that_ran_eagerly():
     assert "script: it is TorchScript" in str(strop.explain(model))
 
 
-def test_a_tuned_models_child_keeps_full_precision():
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_a_nested_tensor_does_not_spoil_a_layer_for_other_calls():
+    layer = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)
+    (model, plain), x = pair(lambda: nn.TransformerEncoder(layer, 1)), torch.randn(1, 3, 8)
+    padding = torch.tensor([[False, False, True]])
+    assert_same(model.forward(x, None, padding), plain(x, None, padding))
+    assert strop.explain(model).eager_modules == {"layers.0": "it got a nested tensor"}
+    with on_engine(model):
+        assert_same(model.forward(x), plain(x))
+
+
+def test_a_tuned_models_child_keeps_full_precision(monkeypatch):
+    monkeypatch.setattr("strop._tuning.trials._LEAST_TURN", 0)
     plain = nn.Sequential(nn.Linear(256, 256), nn.Linear(256, 256)).eval()
     model, data = copy.deepcopy(plain), [torch.randn(16, 256) for _ in range(2)]
     strop.tune(model, data, 0.1, "strop-int8")
