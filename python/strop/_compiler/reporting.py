@@ -69,6 +69,9 @@ class Report:
     """By path, the modules that were called and ran eagerly, each with its most common reason."""
     _events: list[dict[str, Any]] = field(default_factory=list, init=False)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(vars(Report()) | state)  # An earlier release's pickle has fewer fields.
+
     def write_trace(self, path: str | os.PathLike[str]) -> None:
         """Writes the timed calls as a Chrome trace, for chrome://tracing or Perfetto."""
         if not self.seconds_by_op:
