@@ -185,7 +185,7 @@ class UnitCall(MethodOverride):
             if isinstance(hook, CompiledCall):
                 hook.policy.may_capture = True  # What a warm-up captured no longer fits.
         hook = _private.call_hook(module)
-        if not isinstance(hook, CompiledCall | None):  # `nn.Module.compile` has bound the class's method.
+        if not isinstance(hook, CompiledCall | None):  # `nn.Module.compile` has bound the method.
             self._run = outside_dynamo(lambda _, args, kwargs: hook(*args, **kwargs))
             _private.set_call_hook(module, None)
 
