@@ -21,8 +21,18 @@ Graph Executable::varied(const Executable& original, const Variation& variation)
   if (starts_over) fusions_ = optimise(graph, Purpose::inference, true);
   fusions_.merge(Fusions(original.fusions_));
   quantized_ = quantize_weights(graph, variation.precisions, fusions_);
+  if (variation.reads_tables_in_place) dequantize_tables(graph);
   if (variation.transposes) transpose_weights(graph, fusions_);
   return graph;
+}
+
+std::vector<size_t> Executable::find_tables() const {
+  std::vector<size_t> inputs;
+  for (const Program::Derived& derived : program_.derived()) {
+    if (derived.value->producer->op == "pack_table")
+      inputs.insert(inputs.end(), derived.sources.begin(), derived.sources.end());
+  }
+  return inputs;
 }
 
 Executable::Executable(Graph graph, bool with_passes)

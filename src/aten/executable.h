@@ -23,6 +23,7 @@ class Executable {
     std::vector<Quantization> precisions;  ///< For each input.
     bool zeroes_padding = false;
     bool transposes = false;
+    bool reads_tables_in_place = false;
 
     bool operator==(const Variation&) const = default;
   };
@@ -32,6 +33,8 @@ class Executable {
   const std::vector<size_t>& quantized() const { return quantized_; }
   /// Those of which a variation that transposes would keep a copy.
   const std::vector<size_t>& transposable() const { return transposable_; }
+  /// The embedding tables of which it keeps a quantized copy.
+  const std::vector<size_t>& tables() const { return tables_; }
   const Program& program() const { return program_; }
   const Fusions& fusions() const { return fusions_; }
   PlanCache& plans() const { return plans_; }
@@ -39,12 +42,14 @@ class Executable {
  private:
   Graph compiled(Graph graph, bool with_passes);
   Graph varied(const Executable& original, const Variation& variation);
+  std::vector<size_t> find_tables() const;
 
   Fusions fusions_;
   std::optional<Graph> lowered_;  // From before the passes, if it has padding that could be zeroed.
   std::vector<size_t> quantized_;
   Program program_;
   std::vector<size_t> transposable_ = transposable_inputs(program_.graph());
+  std::vector<size_t> tables_ = find_tables();
   mutable PlanCache plans_;
 };
 

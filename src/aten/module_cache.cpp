@@ -70,29 +70,47 @@ std::shared_ptr<const Executable> ModuleCache::variant(
   };
   const bool transposes = !executable->transposable().empty() &&
                           std::ranges::all_of(executable->transposable(), can_keep_copy);
-  if (choices_.empty() && !zeroes_padding_ && !transposes) return executable;
+  // And a call looks up only a few rows of a table.
+  const auto can_keep_tables = [&](const Executable& each) {
+    return std::ranges::all_of(each.tables(), [&](size_t i) { return watch(*inputs[i]) != 0; });
+  };
+  if (choices_.empty() && !zeroes_padding_ && !transposes && can_keep_tables(*executable))
+    return executable;
   thread_local Executable::Variation variation;
   variation.zeroes_padding = zeroes_padding_;
   variation.transposes = transposes;
+  variation.reads_tables_in_place = false;
   variation.precisions.clear();
   for (const at::Tensor* input : inputs) {
     const auto found = choices_.find(input != nullptr ? input->unsafeGetTensorImpl() : nullptr);
     variation.precisions.push_back(found != choices_.end() ? found->second.precision
                                                            : Quantization());
-    if (found != choices_.end()) variation.precisions.back().is_watched = watch(*input) != 0;
   }
-  auto known = std::ranges::find_if(variants_, [&](const Variant& each) {
-    return same(each.original, executable) && each.variation == variation;
-  });
-  if (known == variants_.end()) {
-    std::erase_if(variants_, [](const Variant& each) { return each.original.expired(); });
-    known = variants_.insert(
-        variants_.end(),
-        {executable, variation, std::make_shared<const Executable>(*executable, variation)});
+  std::shared_ptr<const Executable> chosen = varied(executable, variation);
+  if (!can_keep_tables(*chosen)) {
+    variation.reads_tables_in_place = true;
+    const size_t known = variants_.size();
+    const auto replaced = std::exchange(chosen, varied(executable, variation));
+    const auto is_replaced = [&](const Kept& kept) {
+      return same(kept.executable, replaced) || same(kept.executable, executable);
+    };
+    // Only once: another layer may still be running those programs.
+    if (variants_.size() != known) std::erase_if(kept_, is_replaced);
   }
-  for (const size_t input : known->executable->quantized())
+  for (const size_t input : chosen->quantized())
     choices_.at(inputs[input]->unsafeGetTensorImpl()).is_used = true;
-  return known->executable;
+  return chosen;
+}
+
+std::shared_ptr<const Executable> ModuleCache::varied(
+    const std::shared_ptr<const Executable>& original, const Executable::Variation& variation) {
+  for (const Variant& each : variants_) {
+    if (same(each.original, original) && each.variation == variation) return each.executable;
+  }
+  std::erase_if(variants_, [](const Variant& each) { return each.original.expired(); });
+  variants_.push_back(
+      {original, variation, std::make_shared<const Executable>(*original, variation)});
+  return variants_.back().executable;
 }
 
 int64_t ModuleCache::weight_bytes() const { return Weights::bytes(snapshots()); }

@@ -62,6 +62,9 @@ class ModuleCache {
     std::shared_ptr<const Executable> executable;
   };
 
+  std::shared_ptr<const Executable> varied(const std::shared_ptr<const Executable>& original,
+                                           const Executable::Variation& variation);
+
   std::unordered_map<const c10::TensorImpl*, Choice> choices_;
   bool zeroes_padding_ = false;
   std::vector<Variant> variants_;

@@ -40,13 +40,20 @@ Json shape_json(const Shape& shape) {
 
 class Writer {
  public:
+  explicit Writer(bool is_captured) : is_captured_(is_captured) {}
+
   /// Gives the value its number.
   Json define(const Value* value, bool with_strides) {
     numbers_.emplace(value, numbers_.size());
-    if (value->is_opaque() && !value->is_ragged()) return {{"opaque", value->type.opaque}};
-    Json type{{"dtype", name_of(value->dtype())}, {"sizes", shape_json(value->sizes())}};
+    const bool is_opaque = value->is_opaque() && !value->is_ragged();
+    Json type =
+        is_opaque ? Json{{"opaque", value->type.opaque}}
+                  : Json{{"dtype", name_of(value->dtype())}, {"sizes", shape_json(value->sizes())}};
     if (value->is_ragged()) type["ragged"] = true;
-    if (with_strides && value->traced && !value->is_ragged())
+    if (const auto& placed = value->traced; placed && is_captured_)
+      type["at"] =
+          Json::array({placed->storage, shape_json(placed->strides), expr_json(placed->offset)});
+    else if (with_strides && placed && !value->is_opaque())
       type["strides"] = shape_json(value->traced->strides);
     return type;
   }
@@ -80,10 +87,12 @@ class Writer {
                                   kSources[static_cast<size_t>(binding.source)], binding.dim});
     if (node.has_effects) json["effects"] = true;
     if (node.is_foreign()) json["reason"] = node.reason;
+    if (is_captured_ && node.returns_list) json["list"] = true;
     return json;
   }
 
  private:
+  bool is_captured_;
   std::unordered_map<const Value*, size_t> numbers_;
 };
 
@@ -110,7 +119,7 @@ double real_in(const Json& json) {
 
 class Reader {
  public:
-  explicit Reader(const Json& json) {
+  Reader(const Json& json, bool is_captured) : is_captured_(is_captured) {
     for (const Json& example : items(json.at("symbols"))) {
       require(graph.symbol_count() < kMaxSymbols, "it has more than ", kMaxSymbols, " symbols");
       graph.add_symbol(integer_in(example));
@@ -157,6 +166,7 @@ class Reader {
     }
     node.has_effects = node.has_effects || json.value("effects", false);
     node.reason = json.value("reason", "");
+    node.returns_list = is_captured_ && json.contains("list");
   }
 
   Graph graph;
@@ -203,7 +213,11 @@ class Reader {
   }
 
   void define(Value* value, const Json& json) {
-    if (json.contains("strides")) {
+    if (is_captured_ && json.contains("at")) {
+      const Json& at = json["at"];
+      value->traced = Placement{at.at(0).get<int>(), {}, expr(at.at(2))};
+      for (const Json& stride : items(at.at(1))) value->traced->strides.push_back(expr(stride));
+    } else if (json.contains("strides")) {
       value->traced = Placement{value->id, shape(json["strides"]), 0};
       require(std::ssize(value->traced->strides) == value->rank(),
               "expected a stride for each size");
@@ -226,13 +240,12 @@ class Reader {
     return values_[index_in(json.at("value"), std::ssize(values_), "value")];
   }
 
+  bool is_captured_;
   std::vector<Value*> values_;
 };
 
-}  // namespace
-
-Json to_json(const Graph& graph,
-             FunctionRef<std::string(const std::shared_ptr<const Memory>&)> put) {
+Json write_graph(const Graph& graph, bool is_captured,
+                 FunctionRef<std::string(const std::shared_ptr<const Memory>&)> put) {
   Json json{{"symbols", Json::array()},
             {"inputs", Json::array()},
             {"constants", Json::array()},
@@ -240,7 +253,7 @@ Json to_json(const Graph& graph,
   for (int i = 0; i < graph.symbol_count() && !graph.is_late(Expr::symbol(i)); ++i)
     json["symbols"].push_back(as_integer(graph.example(Expr::symbol(i))));
   json["late_symbols"] = graph.symbol_count() - std::ssize(json["symbols"]);
-  Writer writer;
+  Writer writer(is_captured);
   for (const Input& input : graph.inputs()) {
     Json& added = json["inputs"].emplace_back(input.value != nullptr
                                                   ? writer.define(input.value, false)
@@ -252,7 +265,7 @@ Json to_json(const Graph& graph,
     for (const Value* input : node.inputs()) {
       if (writer.knows(input) || !input->constant) continue;
       Json& added = json["constants"].emplace_back(writer.define(input, false));
-      if (input->constant->size() > kLargestInline) {
+      if (!is_captured && input->constant->size() > kLargestInline) {
         added["stored"] = put(input->constant);
         continue;
       }
@@ -267,13 +280,36 @@ Json to_json(const Graph& graph,
   return json;
 }
 
-Graph graph_from_json(const Json& json,
-                      FunctionRef<std::shared_ptr<const Memory>(const std::string&)> get) {
-  Reader reader(json);
+Graph read_graph(const Json& json, bool is_captured,
+                 FunctionRef<std::shared_ptr<const Memory>(const std::string&)> get) {
+  Reader reader(json, is_captured);
   for (const Json& constant : items(json.at("constants"))) reader.add_constant(constant, get);
   for (const Json& node : items(json.at("nodes"))) reader.add_node(node);
-  verify(reader.graph);
   return std::move(reader.graph);
+}
+
+}  // namespace
+
+Json to_json(const Graph& graph,
+             FunctionRef<std::string(const std::shared_ptr<const Memory>&)> put) {
+  return write_graph(graph, false, put);
+}
+
+Graph graph_from_json(const Json& json,
+                      FunctionRef<std::shared_ptr<const Memory>(const std::string&)> get) {
+  Graph graph = read_graph(json, false, get);
+  verify(graph);
+  return graph;
+}
+
+std::string captured_to_bytes(const Graph& graph) {
+  return write_graph(graph, true, [](const auto&) { return std::string(); }).dump();
+}
+
+Graph captured_from_bytes(std::string_view bytes) {
+  return read_graph(Json::parse(bytes), true, [](const auto&) -> std::shared_ptr<const Memory> {
+    fail("a captured graph holds its constants");
+  });
 }
 
 }  // namespace strop

@@ -17,4 +17,9 @@ nlohmann::json to_json(const Graph& graph,
 Graph graph_from_json(const nlohmann::json& json,
                       FunctionRef<std::shared_ptr<const Memory>(const std::string&)> get);
 
+/// A graph as it was captured, before lowering, with where eager keeps each tensor. Only the same
+/// build reads this back.
+std::string captured_to_bytes(const Graph& graph);
+Graph captured_from_bytes(std::string_view bytes);
+
 }  // namespace strop

@@ -104,7 +104,7 @@ class Quantizer {
         packed.emplace_back();
         continue;
       }
-      const auto& [precision, attends, input_rms, is_watched] = wanted_[matrix->place];
+      const auto& [precision, attends, input_rms] = wanted_[matrix->place];
       if (attends) projected_.insert(node.results[packed.size()]);
       Builder b(graph_, &node);
       Argument::List entry{pack(b, weight, precision), name_of(precision)};
@@ -179,7 +179,6 @@ class Quantizer {
       return nullptr;
     // It is a linear layer's weight too, and a second copy would add error and save nothing.
     if (wanted_[matrix->place].input_rms) return nullptr;
-    if (!wanted_[matrix->place].is_watched) return nullptr;
     used_.insert(matrix->place);
     return Builder(graph_, &user).make("pack_table", {{"table", table}});
   }
@@ -250,6 +249,12 @@ void dequantize_weights(Graph& graph) {
       graph.set(*node, "packed", {});
     if (node->op == "grouped_linear") graph.unset(*node, "packed");
     if (op_of(*node).multiplies()) graph.unset(*node, "precision");
+  }
+  dequantize_tables(graph);
+}
+
+void dequantize_tables(Graph& graph) {
+  for (Node* node : graph.snapshot()) {
     if (node->op != "bags") continue;
     Argument::List parts = (*node)["parts"].list();
     for (Argument& part : parts) {

@@ -15,9 +15,6 @@ struct Quantization {
   bool attends = false;
   /// Optional: the root mean square of each of the layer's inputs, over the calibration calls.
   std::shared_ptr<const std::vector<float>> input_rms;
-  /// An embedding table that cannot be watched is read in place: a call looks up a few of its rows,
-  /// and would have to checksum them all.
-  bool is_watched = true;
 
   /// A precision's name, or "bf16+attention".
   static Quantization named(const std::string& name, std::vector<float> input_rms = {});
@@ -31,5 +28,7 @@ std::vector<size_t> quantize_weights(Graph& graph, std::span<const Quantization>
 
 /// The reverse.
 void dequantize_weights(Graph& graph);
+/// The same, for embeddings alone.
+void dequantize_tables(Graph& graph);
 
 }  // namespace strop

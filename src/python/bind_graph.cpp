@@ -1,9 +1,10 @@
-// What python/strop/_translate.py builds a graph with.
+// What python/strop/_compiler/translation.py builds a graph with.
 #include <pybind11/stl.h>
 
 #include <cstring>
 
 #include "graph/graph.h"
+#include "graph/serial.h"
 #include "passes/lower/lowering.h"
 #include "python/bindings.h"
 
@@ -110,6 +111,16 @@ void bind_graph(py::module_& module) {
 
   py::class_<Graph>(module, "Graph")
       .def(py::init<>())
+      .def_static("from_bytes", &captured_from_bytes, py::call_guard<py::gil_scoped_release>())
+      .def("to_bytes",
+           [](const Graph& graph) {
+             std::string bytes;
+             {
+               const py::gil_scoped_release release;
+               bytes = captured_to_bytes(graph);
+             }
+             return py::bytes(bytes);
+           })
       .def("add_symbol", &Graph::add_symbol)
       .def("add_late_symbol", &Graph::add_late_symbol)
       .def("add_number_input", &Graph::add_number_input)

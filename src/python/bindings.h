@@ -6,6 +6,7 @@ namespace strop {
 
 void bind_graph(pybind11::module_& module);
 void bind_change_watcher(pybind11::module_& module);
+void bind_capturing(pybind11::module_& module);
 void bind_engine(pybind11::module_& module);
 void bind_features(pybind11::module_& module);
 void bind_fingerprints(pybind11::module_& module);

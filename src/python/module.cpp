@@ -3,6 +3,7 @@
 PYBIND11_MODULE(_C, module) {
   strop::bind_graph(module);
   strop::bind_change_watcher(module);
+  strop::bind_capturing(module);
   strop::bind_engine(module);
   strop::bind_features(module);
   strop::bind_fingerprints(module);

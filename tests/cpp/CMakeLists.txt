@@ -1,7 +1,8 @@
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 add_executable(strop_tests EXCLUDE_FROM_ALL ${sources})
 target_include_directories(strop_tests PRIVATE .)
-target_compile_definitions(strop_tests PRIVATE STROP_TEST_DATA="${PROJECT_SOURCE_DIR}/tests/data")
+target_compile_definitions(strop_tests PRIVATE STROP_TEST_DATA="${PROJECT_SOURCE_DIR}/tests/data"
+  STROP_TEST_EMULATED=$<BOOL:${CMAKE_CROSSCOMPILING}>)
 target_link_libraries(strop_tests PRIVATE strop_passes strop_engine strop_tune GTest::gtest_main)
 # The tests spend their time in the engine, so theirs is better saved while compiling.
 target_compile_options(strop_tests PRIVATE -O0)

@@ -20,6 +20,7 @@ TEST(OwnPool, OnlyModelsWithNoCountShareOne) {
 }
 
 TEST(OwnPool, AForkedChildHasItAllToItself) {
+  if (STROP_TEST_EMULATED) GTEST_SKIP() << "QEMU aborts when such a child starts a thread";
   auto pool = engine::OwnPool::of(3);
   const auto meet = [&] {
     std::latch all(3);

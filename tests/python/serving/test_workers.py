@@ -165,26 +165,30 @@ def test_a_child_shares_the_quantized_weights():
     in_child(serve)
 
 
-def test_int8_in_shared_memory_follows_another_process():
+@pytest.mark.parametrize("is_opened", [False, True])
+def test_int8_in_shared_memory_follows_another_process(tmp_path, is_opened):
     model, ids = in_int8(2048, 512)
-    assert "pack_table" in strop.explain(model).programs[-1]
-    model.share_memory()
-    assert_same(model(ids), eagerly(model, ids), 0.05)
-    assert "pack_weight" in strop.explain(model).programs[-1]
-    assert "pack_table" not in strop.explain(model).programs[-1]
+    plain = copy.deepcopy(model)
+    if is_opened:
+        strop.export(model, (ids,), tmp_path / "model")
+        model = strop.open(tmp_path / "model")
+    model(ids)
+    packed = strop.explain(model).weight_bytes
+    assert_same(model.share_memory()(ids), plain(ids), 0.05)
+    assert 512 * 512 < strop.explain(model).weight_bytes <= packed - 2048 * 64  # No table.
 
-    def write():
-        model[0].weight[ids[0, 0]] = 3
-        model[2].weight[300] = 1
+    def write(module):
+        module.get_parameter("0.weight")[ids[0, 0]] = 3
+        module.get_parameter("2.weight")[300] = 1
 
     before = model(ids)
-    in_child(write)
-    expected = eagerly(model, ids)
-    assert not torch.allclose(before, expected, atol=1)
-    with pytest.warns(UserWarning, match="have changed since it was tuned"):
+    in_child(lambda: write(model))
+    write(plain)
+    assert not torch.allclose(before, plain(ids), atol=1)
+    with pytest.warns(UserWarning, match="have changed.*fp32"):
         for _ in range(64):
-            assert_same(model(ids), expected, 0.05)
-    check_call(model, ids)
+            assert_same(model(ids), plain(ids), 0.05)
+    assert_same(model(ids), plain(ids))
 
 
 class InputMajor(nn.Module):
