@@ -1,10 +1,13 @@
 import gc
+import os
 
 import pytest
 import torch
 
 import ranks
 from strop._native import native
+
+os.environ["STROP_CACHE_DIR"] = ""
 
 
 def pytest_collection_finish():

@@ -14,7 +14,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 from strop import _private
 from strop._common import buffers
 from strop._common.calls import call_with, calls_in, models_in
-from strop._compiler import capture_policy
+from strop._compiler import capturing
 from strop._compiler.compiled_call import CompiledCall
 from strop._compiler.reporting import EngineModule
 from strop._native import native
@@ -51,7 +51,7 @@ class _FirstMiss:
         if not self._has_warned:
             name, guard = type(native.current_hook().policy.module()).__name__, failing_guard()
             how = f"it differs in this: {guard}" if guard else "the warm-up never made such a call"
-            capture_policy.current.if_valid.append(lambda: self._warn(name, how))
+            capturing.current.if_valid.append(lambda: self._warn(name, how))
 
     def _warn(self, name: str, how: str) -> None:
         if not self._has_warned:
@@ -74,9 +74,14 @@ def _capture_now(model: nn.Module, run: Callable[[], object], is_empty: bool) ->
     """
     hooks = _hooks_in(model)
     before = 0 if is_empty else sum(hook.cache.engine_calls for hook in hooks)
+    in_background = [hook.policy for hook in hooks if hook.policy.in_background]
     for hook in hooks:
-        hook.policy.may_capture = True
-    run()
+        hook.policy.may_capture, hook.policy.in_background = True, False
+    try:
+        run()
+    finally:
+        for policy in in_background:
+            policy.in_background = True
     hooks = _hooks_in(model)  # It may have added modules.
     if sum(hook.cache.engine_calls for hook in hooks) == before:
         reasons = dict.fromkeys(x for hook in hooks for x in hook.cache.eager_calls if x)
@@ -90,7 +95,7 @@ def _capture_now(model: nn.Module, run: Callable[[], object], is_empty: bool) ->
         return
     on_miss = _FirstMiss()
     for hook in hooks:
-        hook.policy.may_capture, hook.policy.on_miss = False, on_miss
+        hook.policy.may_capture, hook.policy.on_miss = hook.policy.in_background, on_miss
 
 
 def _reach(module: nn.Module, parent: CompiledCall, left_alone: Collection[int] = ()) -> None:
@@ -145,6 +150,7 @@ def compile(
     *,
     warmup: Iterable[Any] | Callable[[], object] | None = None,
     zero_padding: bool | None = None,
+    background: bool | None = None,
 ) -> Model:
     """Makes calls of `model`, and of the modules in it, run on Strop's engine.
 
@@ -156,7 +162,10 @@ def compile(
     a call unlike them runs eagerly, and the first one warns.
 
     With `zero_padding`, calls without gradients may skip the positions that the attention mask
-    hides, and return zeros there. None keeps the earlier setting, which at first is off.
+    hides, and return zeros there.
+
+    With `background`, a call that needs a capture runs eagerly while another thread captures it,
+    after a warm-up too. For both, None keeps the earlier setting, which at first is off.
     """
     models = list(models_in(model, "compile").values())
     function = warmup if callable(warmup) and not isinstance(warmup, Iterable) else None
@@ -164,6 +173,9 @@ def compile(
     for hook in map(_compile, models):
         if zero_padding is not None:
             hook.set_zero_padding(bool(zero_padding))
+    for hook in (x for root in models for x in _hooks_in(root)) if background is not None else ():
+        hook.policy.in_background = bool(background)
+        hook.policy.may_capture |= bool(background)
     if warmup is not None:
         whole = nn.ModuleList().eval().extend(models)
         target = models[0] if isinstance(model, nn.Module) else model

@@ -9,7 +9,7 @@ from torch import nn
 
 from strop import _private
 from strop._common import generation, quota
-from strop._compiler import capture_policy, generating, module_paths
+from strop._compiler import capturing, generating, module_paths
 from strop._compiler.guard_cache import GuardCache
 from strop._native import native
 from strop._private import set_eval_frame
@@ -27,13 +27,13 @@ class CompiledCall:
     called from outside any compiled call. Inside one it is plain, even if that call is eager.
     """
 
-    def __init__(self, module: nn.Module, is_child: bool = False) -> None:
+    def __init__(self, module: nn.Module, is_child: bool = False, delegate: Any = None) -> None:
         _private.hide_from_dynamo(CompiledCall)
         quota.warn_of_excess_threads()
         self.cache = native.ModuleCache()
-        self.policy = capture_policy.Policy(weakref.ref(module))
+        self.policy = capturing.Policy(weakref.ref(module), needs_whole_graphs=delegate is not None)
         self.choice: Any = None  # If it has been tuned.
-        self.delegate: Any = None
+        self.delegate = delegate
         self._zeroes_padding = False
         self._generates = generation.generates(module)
         self.is_child = is_child and not self._generates  # `generate` needs each step as a call.
@@ -48,7 +48,7 @@ class CompiledCall:
             generating.watch_generate(_is_compiled)
 
     def _prepare(self, module: nn.Module) -> GuardCache:
-        self._entry = capture_policy.entry_for(module)
+        self._entry = capturing.entry_for(module, self.policy.needs_whole_graphs)
         self.guard_cache = GuardCache(self._entry)
         return self.guard_cache
 
@@ -66,6 +66,7 @@ class CompiledCall:
         """Captures when `other` would."""
         self.policy.may_capture = other.policy.may_capture
         self.policy.on_miss = other.policy.on_miss
+        self.policy.in_background = other.policy.in_background
 
     def note_refusal(self, reason: str) -> None:
         """Dynamo may now skip the code for good, in every module of this architecture."""
@@ -100,7 +101,7 @@ class CompiledCall:
         module: Any = _private.module_calling_hook()
         if module is None:
             module = self.policy.module()
-        if_valid = capture_policy.current.if_valid
+        if_valid = capturing.current.if_valid
         try:
             if self.choice is not None:
                 self.choice.check(self)
@@ -112,7 +113,7 @@ class CompiledCall:
             if self._generates and generating.is_generates_own(module, kwargs):
                 native.grow_caches()
             run = (self.guard_cache or self._prepare(module)).find(module, args, kwargs)
-            set_eval_frame(capture_policy.handler)
+            set_eval_frame(capturing.handler)
             result = run(module, args, kwargs)
             set_eval_frame(None)
             while if_valid:

@@ -45,9 +45,31 @@ class Capture:
 captures: "weakref.WeakSet[Capture]" = weakref.WeakSet()
 
 
+@dataclass
+class StoredProgram:
+    """All that a later process needs to run a graph."""
+
+    aten: bytes  # For the engine.
+    graph: bytes  # Dynamo's, for a call that the engine fails.
+    graph_break: str | None
+    passed_on: dict[int, int]
+
+
+@dataclass
+class Made:
+    """What became of the graph of the capture in progress."""
+
+    is_wanted_stored: bool = False
+    trains: bool = False
+    is_brief: bool = False  # It was never spelled out op for op, so no other backend can take it.
+    aten: bytes | None = None
+    program: Callable[[], StoredProgram | None] = lambda: None  # Raises if it cannot be stored.
+
+
 class DynamoBackend:
     def __init__(self) -> None:
         self.__name__ = "strop"
+        self.made = Made()
         self._list_sources: set[str] = set()
 
     def take_list_sources(self) -> set[str]:
@@ -70,26 +92,55 @@ class DynamoBackend:
             _private.graph_break_reason(graph),
         )
         captures.add(capture)
+        passed_on, made = _take_out_passed_inputs(graph), self.made
+        made.aten = None
+        run = self._runner(graph, inputs, capture)
+
+        def program() -> StoredProgram:
+            if made.aten is None:
+                raise _private.UnportableError(
+                    "its graph writes to an input, returns a view of one, or is not the engine's"
+                )
+            return StoredProgram(
+                made.aten, _private.pack_graph(graph), capture.graph_break, passed_on
+            )
+
+        if made.is_wanted_stored:
+            made.program = program
+        return _passing_on(run, passed_on)
+
+    def load(self, program: StoredProgram) -> Callable[..., Any]:
+        executable = native.Executable(native.Graph.from_bytes(program.aten), True)
+        capture, packed = Capture(None, [], program.graph_break, executable), program.graph
+        captures.add(capture)
+        graph = functools.cache(lambda: _private.with_layers_inlined(_private.unpack_graph(packed)))
+        run = functools.partial(executable.run, capture.cache)
+        return _passing_on(_with_replay(run, graph, capture), program.passed_on)
+
+    def _runner(
+        self, graph: fx.GraphModule, inputs: Sequence[Any], capture: Capture
+    ) -> Callable[..., Any]:
+        whole = functools.cache(lambda: _private.with_layers_inlined(graph))
         try:
-            return _with_replay(self._compile(graph, inputs, capture), graph, capture)
+            return _with_replay(self._compile(graph, inputs, capture), whole, capture)
         except _private.RESTARTS:
             raise
         except Exception as error:
             refusal = f"the graph runs in torch, because {first_line(error)}"
-        capture.executable = None
-        effects.restore_checkpoints(graph)
+        capture.executable = self.made.aten = None
+        effects.restore_checkpoints(whole())
 
         def run_in_torch(*args: Any) -> Any:
             capture.cache.count_eager(refusal)
-            return graph.forward(*args)
+            return whole().forward(*args)
 
         return run_in_torch
 
     def _compile(
         self, graph: fx.GraphModule, inputs: Sequence[Any], capture: Capture
     ) -> Callable[[tuple[Any, ...]], Any]:
-        effects.require_functional(graph)
         trains = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs)
+        self.made.trains = trains
         sources = [_private.input_source(node) for node in graph.graph.find_nodes(op="placeholder")]
         facts = [
             InputFacts(module_paths.dotted(source), isinstance(x, nn.Parameter))
@@ -97,12 +148,16 @@ class DynamoBackend:
         ]
         sizes = _private.size_places(graph)
         calls: list[Callable[[Sequence[Any]], list[Any]]] = []
+        traced: list[fx.GraphModule] = []
 
         def compiler(aten: fx.GraphModule) -> Callable[[Sequence[Any]], list[Any]]:
-            capture.aten, translation = aten, Translation(aten, facts)
+            translation = Translation(aten, facts)
+            traced.append(aten)
             if len(nodes := aten.graph.find_nodes(op="placeholder")) == len(sources):
                 pairs = zip(sources, nodes, strict=True)
                 self._list_sources = {source for source, node in pairs if holds_list_ids(node)}
+            if self.made.is_wanted_stored and not translation.extra_inputs:
+                self.made.aten = translation.graph.to_bytes()
             capture.executable = native.Executable(translation.graph, True)
             run, cache, extra = capture.executable.run, capture.cache, translation.extra_inputs
             if extra:
@@ -116,19 +171,29 @@ class DynamoBackend:
             undecomposed_ops.autocast_encoder_layers(),
             dropout.tracing_dropout() if trains else nullcontext(),
         ):
-            functional = _private.functionalise(graph, inputs, compiler)
+            aten = _private.functionalise_layers(graph, inputs, effects.require_functional)
+            if aten is None:
+                graph = _private.with_layers_inlined(graph)
+                effects.require_functional(graph)
+                functional = _private.functionalise(graph, inputs, compiler)
+            else:
+                self.made.is_brief = True
+                _private.admit_single_batch(graph)
+                return compiler(aten)
         if isinstance(functional, _private.Joint):
             effects.require_no_repeated_write(graph, functional.written)
             program = training.Program(graph, functional, facts, capture.cache)
             capture.executable = program.trainable.forward()
             return program
         if functional.is_whole:
-            capture.graph, capture.sizes = graph, sizes
+            _private.admit_single_batch(graph)
+            capture.graph, capture.aten, capture.sizes = graph, traced[0], sizes
             capture.is_state = [
                 isinstance(x, nn.Parameter) or "_buffers[" in source
                 for source, x in zip(sources, inputs, strict=True)
             ]
             return calls[0]
+        self.made.aten = None
 
         def run_and_write(args: tuple[Any, ...]) -> Any:
             # Dynamo does not notice that inputs overlap in this call and did not in the first.
@@ -136,6 +201,34 @@ class DynamoBackend:
             return functional.run(*args)
 
         return run_and_write
+
+
+def _take_out_passed_inputs(module: fx.GraphModule) -> dict[int, int]:
+    """Drops the results that are inputs after an idle cast. Gives which input each one was."""
+    graph = module.graph
+    inputs = {node: i for i, node in enumerate(graph.find_nodes(op="placeholder"))}
+    casts = [
+        x for x in graph.find_nodes(op="call_method") if _private.before_idle_casts(x) is not x
+    ]
+    for node in casts:
+        node.replace_all_uses_with(node.all_input_nodes[0])
+        graph.erase_node(node)
+    results: Any = graph.output_node().args[0]
+    passed = {i: inputs[x] for i, x in enumerate(results) if x in inputs}
+    graph.output_node().args = (tuple(x for x in results if x not in inputs),)
+    if casts or passed:
+        module.recompile()
+    return passed
+
+
+def _passing_on(run: Callable[..., Any], passed: dict[int, int]) -> Callable[..., Any]:
+    def call(*args: Any) -> list[Any]:
+        results = list(run(*args))
+        for place, index in passed.items():
+            results.insert(place, args[index])
+        return results
+
+    return call if passed else run
 
 
 class _Replay(fx.Interpreter):
@@ -160,7 +253,7 @@ def _general(failure: native.Failure) -> str:
 
 
 def _with_replay(
-    run: Callable[[tuple[Any, ...]], Any], graph: fx.GraphModule, capture: Capture
+    run: Callable[[tuple[Any, ...]], Any], graph: Callable[[], fx.GraphModule], capture: Capture
 ) -> Callable[..., Any]:
     """A call that the engine fails has changed nothing, so torch runs it again.
 
@@ -177,7 +270,7 @@ def _with_replay(
             return run(args)
         except native.Failure as failure:
             capture.cache.count_eager(f"the engine gave the call to torch: {_general(failure)}")
-        return _Replay(graph).run(*args)
+        return _Replay(graph()).run(*args)
 
     return call
 

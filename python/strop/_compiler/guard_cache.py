@@ -87,7 +87,9 @@ class _Walk:
             keep = True
         else:
             self._watch(value)
+            twins = node.twin_guards()
             keep = not all(_is_settled(check, value) for check in checks)
+            keep |= not all([each.watch(value, self._watch) for each in twins])
             keep |= self._keep_aliasing and "OBJECT_ALIASING" in checks
             keep |= node.checks_order() and not _is_container(value)
         for step, detail, child in node.children():

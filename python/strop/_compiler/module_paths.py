@@ -1,6 +1,7 @@
 """Dotted module paths: from Dynamo's descriptions, and from tracebacks."""
 
 import ast
+import functools
 import re
 import traceback
 from collections.abc import Mapping
@@ -8,6 +9,7 @@ from typing import Any
 
 from torch import fx, nn
 
+from strop import _private
 from strop._common.paths import joined
 
 QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
@@ -27,6 +29,7 @@ def _steps(source: str) -> list[str]:
     return [name or number or unquoted(key or attribute) for name, number, key, attribute in found]
 
 
+@functools.lru_cache(maxsize=256)
 def dotted(source: str) -> str:
     """Turns `L['self']._modules['layers'][0].weight` into `layers.0.weight`."""
     return ".".join(step for step in _steps(source) if step not in _PLUMBING)
@@ -49,10 +52,11 @@ def module_sources(node: fx.Node) -> list[tuple[str, type]]:
     return list(stack.values())
 
 
-def path_of(node: fx.Node) -> str:
+def path_of(node: fx.Node, repeat: _private.Repeat | None = None) -> str:
     """Relative to the module whose code was captured."""
     # A module that is a global, such as a shared function, has no path of its own.
     source = next((x for x, _ in module_sources(node)[::-1] if "G[" not in x), "")
+    source = source if repeat is None else repeat.renamed(source)
     return dotted(source) if "L['" in source else source  # torch.export's are dotted already.
 
 

@@ -67,6 +67,10 @@ class Report:
     """How often a program was planned for new sizes."""
     eager_modules: dict[str, str] = field(default_factory=dict)
     """By path, the modules that were called and ran eagerly, each with its most common reason."""
+    captures: int = 0
+    """How many captures were traced for its calls."""
+    cached_captures: int = 0
+    """How many came from `STROP_CACHE_DIR` instead."""
     _events: list[dict[str, Any]] = field(default_factory=list, init=False)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -89,6 +93,7 @@ class Report:
             f"Calls: {self.engine_calls} on the engine, {self.eager_calls} eager",
             f"Programs: {len(self.programs)}, with an arena of {_size(self.arena_bytes)}"
             f" and {_size(self.weight_bytes)} of packed weights",
+            f"Captures: {self.captures} traced, {self.cached_captures} from the cache",
             f"Instruction set: {self.instruction_set}",
             *_table("Eager calls", self.eager_reasons),
             *_listed("Eager modules", modules),
@@ -185,6 +190,8 @@ def _note_modules(modules: Mapping[str, nn.Module], report: Report) -> None:
     for path, module in modules.items():
         if isinstance(hook := _private.call_hook(module), CompiledCall):
             report.recompiles += hook.policy.recompiles
+            report.captures += hook.policy.traced
+            report.cached_captures += hook.policy.loaded
             if hook.was_passed_over and not path.startswith(passed_over):
                 passed_over += (f"{path}.",)
                 report.eager_modules[path] = "it has no weights, so it is not captured by itself"

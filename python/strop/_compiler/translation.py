@@ -1,5 +1,6 @@
 """Copies a graph of ATen ops into the engine's IR, op for op. All rewriting happens in C++."""
 
+import itertools
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -42,7 +43,11 @@ class Translation:
         self.graph = native.Graph()
         self.extra_inputs: list[Tensor] = []
         self._symbols = Symbols(self.graph)
-        self._storages: dict[int, int] = {}
+        self._storages: dict[int, int] = {}  # The engine's number for each of the trace's.
+        self._storage_count = itertools.count()
+        self._storages_of: dict[fx.Node, Any] = {}  # Of the inputs that only repeats read.
+        self._layouts: dict[int, Any] = {}  # By the address of an example, which repeats share.
+        self._repeat: _private.Repeat | None = None
         self._values: dict[fx.Node, Any] = {}
 
         inputs = module.graph.find_nodes(op="placeholder")
@@ -54,20 +59,22 @@ class Translation:
         for condition, (message, size) in (conditions or {}).items():
             found = None if size is None else self._symbols.translate(size)
             self.graph.add_check(self._symbols.translate(condition), message, found)
+        self._add_nodes(module)
+        for result in module.graph.output_node().args[0]:  # type: ignore[union-attr]
+            if isinstance(result, fx.Node) and isinstance(result.meta.get("val"), torch.SymBool):
+                raise UntranslatableError("it returns a symbolic truth value")
+            self.graph.add_output(self._argument(result))
+
+    def _add_nodes(self, module: fx.GraphModule) -> None:
         for node in module.graph.nodes:
             _spell_out_promotion(node)
         for node in module.graph.nodes:
             if node.op == "get_attr":
                 self._values[node] = self._constant(node, operator.attrgetter(node.target)(module))
+            elif repeat := _private.repeat_of(node):
+                self._add_repeat(node, repeat)
             elif node.op == "call_function":
                 self._values[node] = self._call(node)
-            elif node.op == "output":
-                for result in node.args[0]:
-                    if isinstance(result, fx.Node) and isinstance(
-                        result.meta.get("val"), torch.SymBool
-                    ):
-                        raise UntranslatableError("it returns a symbolic truth value")
-                    self.graph.add_output(self._argument(result))
 
     def _add_inputs(self, nodes: Sequence[fx.Node], facts: Sequence[InputFacts]) -> None:
         if len(facts) != len(nodes):
@@ -83,7 +90,11 @@ class Translation:
         for node, fact in zip(nodes, facts, strict=True):
             example = node.meta["val"]
             if isinstance(example, Tensor):
-                traced = self._traced(example)
+                shared = self._storages
+                if node.meta.get("is_apart"):  # It has borrowed another input's example.
+                    self._storages = {}
+                    self._storages_of[node] = self._storage(example)
+                traced, self._storages = self._traced(example), shared
                 self._values[node] = self.graph.add_input(fact.name, traced, fact.is_parameter)
             elif isinstance(example, int | torch.SymInt | torch.SymFloat):
                 self._values[node] = self._symbols.expr(example)
@@ -91,20 +102,46 @@ class Translation:
             else:
                 raise UntranslatableError(f"input '{fact.name}' is a {type(example).__name__}")
 
+    def _add_repeat(self, node: fx.Node, repeat: _private.Repeat) -> None:
+        """Each repeat of a body has storages of its own, though all have the same examples."""
+        assert repeat.body.aten is not None
+        body, inner = repeat.body.aten.graph, {}
+        for place, operand in zip(body.find_nodes(op="placeholder"), node.args, strict=True):
+            self._values[place] = self._argument(operand)
+            if isinstance(operand, fx.Node):
+                storage = self._storages_of.get(operand, self._storage(operand.meta["val"]))
+                inner[_private.storage_identity(place.meta["val"])] = storage
+        outer, self._storages, self._repeat = self._storages, inner, repeat
+        self._add_nodes(repeat.body.aten)
+        results: Any = body.output_node().args[0]
+        self._values[node] = self._argument(results)
+        for item in node.users:
+            if item.meta.get("is_shown"):
+                storage = self._storage(results[item.args[1]].meta["val"])
+                outer[_private.storage_identity(item.meta["val"])] = storage
+        self._storages, self._repeat = outer, None
+
+    def _storage(self, example: Tensor) -> int:
+        identity = _private.storage_identity(example)
+        if identity not in self._storages:
+            self._storages[identity] = next(self._storage_count)
+        return self._storages[identity]
+
     def _traced(self, example: Any) -> native.Traced:
         if not isinstance(example, Tensor):
             return native.Traced.opaque("a result is not a tensor", None)
         if example.layout != torch.strided or example.is_nested:
             return native.Traced.opaque("a tensor is not dense", None)
-        storage = self._storages.setdefault(_private.storage_identity(example), len(self._storages))
-        numbers = (*example.shape, *example.stride(), example.storage_offset())
-        reason = _why_opaque(example)
-        if reason is None and any(self._symbols.depends_on_data(number) for number in numbers):
-            reason = "a size depends on data"
-        if reason is not None:
-            return native.Traced.opaque(reason, storage)
-        *layout, offset = (self._symbols.expr(number) for number in numbers)
-        rank = example.dim()
+        storage = self._storage(example)
+        if id(example) not in self._layouts:
+            numbers = (*example.shape, *example.stride(), example.storage_offset())
+            reason = _why_opaque(example)
+            if reason is None and any(self._symbols.depends_on_data(n) for n in numbers):
+                reason = "a size depends on data"
+            if reason is not None:
+                return native.Traced.opaque(reason, storage)
+            self._layouts[id(example)] = example, list(map(self._symbols.expr, numbers))
+        (*layout, offset), rank = self._layouts[id(example)][1], example.dim()
         return native.Traced.tensor(
             _name(example.dtype), layout[:rank], storage, layout[rank:], offset
         )
@@ -162,13 +199,13 @@ class Translation:
         results = [
             item for each in nested for item in (each if isinstance(each, list | tuple) else [each])
         ]
-        bound = self._bindings(results)
+        bound = [] if self._repeat else self._bindings(results)
         values = iter(
             self.graph.add_node(
                 str(op),
                 self._arguments(node, schema),
                 [self._traced(result) for result in results],
-                module_paths.path_of(node),
+                module_paths.path_of(node, self._repeat),
                 bound,
                 not schema.returns or torch.Tag.nondeterministic_seeded in op.tags,
                 len(schema.returns) == 1 and isinstance(example, list | tuple),

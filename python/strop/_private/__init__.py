@@ -16,6 +16,10 @@ from strop._private.distributed import *
 from strop._private.dynamo import *
 from strop._private.exporting import *
 from strop._private.guards import *
+from strop._private.layers import *
+from strop._private.portable import *
+from strop._private.single_batches import *
 from strop._private.state import *
 from strop._private.tensors import *
+from strop._private.threads import *
 from strop._private.writes import *

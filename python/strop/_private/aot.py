@@ -200,7 +200,11 @@ def functionalise(
             and facts.grad_enabled_mutation is None
             and not facts.tokens
             and _result_count(aten) == _result_count(graph)
-            and all(type(x) in (Tensor, nn.Parameter) for x in inputs if isinstance(x, Tensor))
+            and all(
+                type(x) in (Tensor, nn.Parameter, FakeTensor)
+                for x in inputs
+                if isinstance(x, Tensor)
+            )
         )
         run: Any = compiler(aten)
         run._boxed_call = True

@@ -5,7 +5,7 @@ import functools
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
-from types import CodeType, FunctionType, MethodType
+from types import CodeType, FunctionType, MethodType, SimpleNamespace
 from typing import Any, Literal
 from unittest import mock
 
@@ -15,7 +15,7 @@ from torch._C._dynamo import eval_frame
 from torch._dynamo import config, convert_frame, trace_rules, utils
 from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.eval_frame import skip_code
-from torch._dynamo.exc import RestartAnalysis
+from torch._dynamo.exc import InternalTorchDynamoError, RestartAnalysis
 from torch._dynamo.guards import (
     get_guard_fail_reason_helper,
 )
@@ -49,9 +49,6 @@ _THOROUGH_GUARDS: dict[str, Any] = {
 
 Frame = Any
 Sizes = Literal["none", "changed", "all"]
-# Takes which sizes are symbolic, the names of integer attributes that are, and the sources of the
-# vectors whose length may be anything, 0 and 1 included.
-StartCapture = Callable[[Sizes, Sequence[str], Collection[str]], Any]
 Compiler = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 
 
@@ -89,51 +86,57 @@ class FrameHandler:
         self._convert_any = convert_frame.convert_frame(backend, self._hooks)
         self._convert_users = convert_frame.catch_errors_wrapper(self._convert_any, self._hooks)
 
-    def _convert(self, frame: Frame, entry: Any, state: Any) -> Any:
+    def _convert(self, frame: Frame, state: Any) -> Any:
         if _is_transformer_forward(frame.f_code):
-            return self._convert_any(frame, entry, self._hooks, state)
-        return self._convert_users(frame, entry, state)
+            return self._convert_any(frame, None, self._hooks, state)
+        return self._convert_users(frame, None, state)
 
-    def __call__(self, frame: Frame, entry: Any, state: Any) -> Any:
+    def __call__(self, frame: Frame, _entry: Any, state: Any) -> Any:
         if trace_rules.check(frame.f_code) and not _is_transformer_forward(frame.f_code):
-            return self._convert(frame, entry, state)
-
-        def capture(sizes: Sizes, integers: Sequence[str], lists: Collection[str]) -> Any:
-            sources = [
-                re.escape(re.sub(r"^(\w+)(?<!^G)", r"L['\1']", name)) + "$" for name in integers
-            ]
-            sources.append(torch.compiler.config.dynamic_sources)
-            unbacked = [re.sub(r"\W", ".", source) + "$" for source in lists]
-            unbacked.append(torch.compiler.config.unbacked_sources)
-            with (
-                config.patch(
-                    allow_rnn=True,
-                    assume_static_by_default=sizes != "all",
-                    automatic_dynamic_shapes=sizes != "none",
-                    optimize_ddp=False,
-                    specialize_float=True,
-                    suppress_errors=False,
-                    recompile_limit=1 << 20,  # The subclass decides when to stop.
-                    accumulated_recompile_limit=1 << 20,
-                    **_THOROUGH_GUARDS,
-                ),
-                _shape_config.patch(use_duck_shape=False),
-                _compiler_config.patch(
-                    dynamic_sources=",".join(filter(None, sources)),
-                    unbacked_sources=",".join(filter(None, unbacked)),
-                ),
-                unguarded_convolutions(),
-                _reading_sizes_directly(),
-            ):
-                return self._convert(frame, entry, state)
-
+            return self._convert(frame, state)
         # None runs this one frame, and all that it calls, without Dynamo.
         eagerly = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
-        return self.handle(frame, capture) or ConvertFrameReturn(eagerly, apply_to_code=False)
+        return self.handle(frame, state) or ConvertFrameReturn(eagerly, apply_to_code=False)
 
-    def handle(self, frame: Frame, capture: StartCapture) -> Any:
-        """Returns what `capture` did, or None for an eager call."""
+    def handle(self, frame: Frame, state: Any) -> Any:
+        """Returns an outcome, such as that of `trace`, or None for an eager call."""
         raise NotImplementedError
+
+    def trace(
+        self,
+        frame: Frame,
+        state: Any,
+        sizes: Sizes = "none",
+        integers: Sequence[str] = (),
+        lists: Collection[str] = (),
+    ) -> Any:
+        """Takes which sizes are symbolic, the names of integer attributes that are, and the sources
+        of the vectors whose length may be anything, 0 and 1 included."""
+        sources = [re.escape(re.sub(r"^(\w+)(?<!^G)", r"L['\1']", name)) + "$" for name in integers]
+        sources.append(torch.compiler.config.dynamic_sources)
+        unbacked = [re.sub(r"\W", ".", source) + "$" for source in lists]
+        unbacked.append(torch.compiler.config.unbacked_sources)
+        with (
+            config.patch(
+                allow_rnn=True,
+                assume_static_by_default=sizes != "all",
+                automatic_dynamic_shapes=sizes != "none",
+                optimize_ddp=False,
+                specialize_float=True,
+                suppress_errors=False,
+                recompile_limit=1 << 20,  # The subclass decides when to stop.
+                accumulated_recompile_limit=1 << 20,
+                **_THOROUGH_GUARDS,
+            ),
+            _shape_config.patch(use_duck_shape=False),
+            _compiler_config.patch(
+                dynamic_sources=",".join(filter(None, sources)),
+                unbacked_sources=",".join(filter(None, unbacked)),
+            ),
+            unguarded_convolutions(),
+            _reading_sizes_directly(),
+        ):
+            return self._convert(frame, state)
 
     def captures_of(self, code: CodeType) -> list[Any]:
         backend = self._torchdynamo_orig_backend
@@ -149,6 +152,26 @@ class FrameHandler:
             self.captures_of(frame.f_code), key=lambda e: e.compile_id.frame_compile_id
         )
         return [_failed_guard(entry, frame) for entry in reversed(entries)]
+
+
+def detached(frame: Frame, names: dict[str, Any]) -> Frame:
+    """A frame that outlives its call, with other locals."""
+    kept = ("f_code", "f_globals", "f_builtins", "f_lasti", "f_lineno", "closure")
+    return SimpleNamespace(f_locals=names, **{name: getattr(frame, name) for name in kept})
+
+
+def code_of(outcome: Any) -> Any:
+    """It can stand among what `captures_of` gives."""
+    return outcome.guarded_code
+
+
+def is_for(capture: Any, frame: Frame) -> bool:
+    return bool(capture.guard_manager.check(frame.f_locals))
+
+
+def is_fault_of_tracing(error: Exception) -> bool:
+    """And not of the model or its input."""
+    return isinstance(error, InternalTorchDynamoError | AssertionError)
 
 
 def _failed_guard(entry: Any, frame: Frame) -> str:
@@ -169,9 +192,9 @@ def for_this_call(outcome: Any) -> Any:
 
 
 @contextlib.contextmanager
-def capture_turn() -> Iterator[bool]:
-    """Whether this thread may capture now. It does not wait for another."""
-    mine = convert_frame.compile_lock.acquire(blocking=False)
+def capture_turn(waits: bool = False) -> Iterator[bool]:
+    """Whether this thread may capture now."""
+    mine = convert_frame.compile_lock.acquire(blocking=waits)
     try:
         yield mine
     finally:

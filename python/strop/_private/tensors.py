@@ -121,3 +121,13 @@ def example_of(number: torch.SymInt | torch.SymFloat | torch.SymBool) -> float |
 def is_copy_on_write(tensor: Tensor) -> bool:
     check: Any = torch._C._is_cow_tensor  # type: ignore[attr-defined,unused-ignore]
     return tensor.layout == torch.strided and bool(check(tensor))
+
+
+def before_idle_casts(node: fx.Node) -> fx.Node:
+    """In a graph of Dynamo's, skips each `to` that gives the very tensor that it got."""
+    while node.op == "call_method" and node.target == "to":
+        operand: Any = node.args[0]
+        if operand.meta.get("example_value") is not node.meta["example_value"]:
+            break
+        node = operand
+    return node

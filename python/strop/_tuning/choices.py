@@ -95,8 +95,8 @@ def hook_for(part: nn.Module, choice: Choice) -> CompiledCall | None:
     """What to call the part through. It is not installed yet."""
     if choice.backend == "eager":
         return None
-    hook = CompiledCall(part)
-    hook.choice, hook.delegate = choice, choice.delegate
+    hook = CompiledCall(part, delegate=choice.delegate)
+    hook.choice = choice
     set_layers(part, hook, choice.layers)
     return hook
 

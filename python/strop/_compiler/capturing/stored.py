@@ -1,0 +1,102 @@
+"""Keeps captures in `STROP_CACHE_DIR`, and finds them again in a later process."""
+
+import contextlib
+import functools
+import logging
+import pickle
+import platform
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from strop import _private
+from strop._compiler.dynamo_backend import DynamoBackend, StoredProgram
+from strop._native import native
+
+_MOST_TRIED = 64
+_log = logging.getLogger("strop.cache")
+
+
+@functools.cache
+def _installation() -> str:
+    package = Path(__file__).parents[1]
+    files = [*sorted(package.rglob("*.py")), Path(native.__file__)]
+    described = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
+    processor = [x for x in described if x.startswith(("model", "flags", "Features", "CPU part"))]
+    contents = [file.read_bytes() for file in files]
+    return _private.digest_of(*contents, sys.version, platform.machine(), processor)
+
+
+def _key(frame: _private.Frame, module: nn.Module) -> str:
+    """Guards decide whether an entry fits. This keeps apart those that they could not tell apart,
+    and those that are not worth trying."""
+    group = torch.distributed
+    ranks = (
+        group.is_available()
+        and group.is_initialized()
+        and (group.get_rank(), group.get_world_size())
+    )
+    return _private.digest_of(
+        _installation(),
+        (torch.__version__, torch.version.git_version, torch.backends.cpu.get_cpu_capability()),
+        (native.instruction_set(), ranks),
+        _private.digest_of_code(frame.f_code),
+        [type(child).__qualname__ for child in module.modules()],
+        [tuple(x.shape) for x in module.parameters() if not nn.parameter.is_lazy(x)],
+    )
+
+
+def is_on() -> bool:
+    return _private.Recorder.is_available() and native.CacheFolder.of_user() is not None
+
+
+@contextlib.contextmanager
+def unless_unportable(frame: _private.Frame) -> Iterator[None]:
+    """Pickle fails in many ways, and the capture serves this process all the same."""
+    try:
+        yield
+    except Exception as error:
+        _log.info("a capture of %s is not stored, because %s", frame.f_code.co_name, error)
+
+
+def store(
+    frame: _private.Frame,
+    module: nn.Module,
+    recipe: _private.Recipe,
+    recorder: _private.Recorder,
+    program: StoredProgram | None,
+) -> None:
+    """Raises if the capture cannot be stored."""
+    folder = native.CacheFolder.of_user()
+    assert folder is not None
+    contents = pickle.dumps((_private.pack_recipe(recipe, recorder, frame), program))
+    layouts = list(recipe.layouts.values())
+    variant = _private.digest_of(
+        recipe.facts, layouts, recipe.conditions, recipe.state, recipe.answers
+    )
+    if not folder.write(_key(frame, module), variant, contents):
+        raise _private.UnportableError("the folder is full, read-only or not private")
+
+
+def load(frame: _private.Frame, state: Any, module: nn.Module, backend: DynamoBackend) -> Any:
+    """What the frame handler is to return, or None if no entry fits."""
+    folder = native.CacheFolder.of_user()
+    assert folder is not None
+    for name in folder.names(_key(frame, module))[:_MOST_TRIED]:
+        if (contents := folder.read(name)) is None:
+            continue
+        try:
+            packed, program = pickle.loads(contents)
+            recipe = _private.unpack_recipe(packed, frame, functools.partial(backend.load, program))
+            outcome = recipe and recipe.guarded(frame, state)
+        except Exception as error:  # It names something that this program no longer has.
+            _log.debug("the entry %s is stale: %r", name, error)
+            continue
+        if outcome is not None:
+            folder.note_use(name)
+            return outcome
+    return None

@@ -1,0 +1,164 @@
+"""Whether objects, such as a model's layers, differ in nothing but their tensors and indices."""
+
+import contextlib
+import functools
+import logging
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from types import CellType, FunctionType, MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._dynamo.exc import Unsupported
+
+Path = tuple[Any, ...]
+
+_CONSTANTS = {bool, int, float, str, bytes, type(None), torch.dtype, torch.device, torch.Size}
+_FIELDS = {
+    MethodType: ("__func__", "__self__"),
+    FunctionType: ("__code__", "__closure__", "__defaults__", "__kwdefaults__", "__dict__"),
+    CellType: ("cell_contents",),
+    functools.partial: ("func", "args", "keywords"),
+}
+_TABLES = {dict, OrderedDict}
+_keys_of: Any = torch._C._dispatch_keys
+
+
+class UnlikeError(Exception):
+    """A layer cannot stand for another."""
+
+
+def require(condition: object, why: str) -> None:
+    if not condition:
+        raise UnlikeError(why)
+
+
+@contextlib.contextmanager
+def unless_unlike(subject: str) -> Iterator[None]:
+    """The logger `strop.layers` says why, when debugging."""
+    try:
+        yield
+    except (UnlikeError, Unsupported) as error:
+        logging.getLogger("strop.layers").debug("%s is traced in full: %s", subject, error)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_all_in_dict(kind: type) -> bool:
+    bases = kind.__mro__[:-1]
+    return all(base.__flags__ & 1 << 9 and not vars(base).get("__slots__") for base in bases)
+
+
+def _facts(x: Tensor) -> tuple[Any, ...]:
+    return x.shape, x.stride(), x.dtype, x.requires_grad, x.device, _keys_of(x)
+
+
+class Likeness:
+    """Walks a witness, a template and some others in step. Raises `UnlikeError` if they differ.
+
+    What the first two share, the others must share too. A number in which they differ is an
+    *index*, which the others are free to have their own of. Only attributes in `names` count.
+    """
+
+    def __init__(
+        self, names: frozenset[str] | None, witness: Any, template: Any, others: Sequence[Any]
+    ) -> None:
+        self.indices: dict[Path, list[Any]] = {}  # The witness's, the template's, the others'.
+        self.members: dict[int, list[Any]] = {}  # The same, by the address of the template's.
+        self._names = names
+        self._visit([witness, template, *others], ())
+        for column in list(zip(*self.members.values(), strict=True))[2:]:
+            require(len(set(map(id, column))) == len(column), "two members are one")
+
+    def _visit(self, row: list[Any], path: Path) -> None:
+        witness, template = row[:2]
+        kind: Any = type(template)
+        require(all(type(x) is kind for x in row), "a type differs")
+        if kind in _CONSTANTS:
+            if kind in (int, float) and witness != template:
+                self.indices[path] = row
+            else:
+                same = list(map(repr, row)) if kind is float else row
+                require(same.count(same[1]) == len(row), "a value differs")
+            return
+        if kind is not tuple:
+            if witness is template or id(template) in self.members:
+                known = self.members.get(id(template), [template] * len(row))
+                return require(list(map(id, row)) == list(map(id, known)), "sharing differs")
+            self.members[id(template)] = row
+        if isinstance(template, Tensor):
+            require(kind in (Tensor, nn.Parameter), "a tensor is of a subclass")
+            require(template.layout == torch.strided and not template.is_nested, "it is not dense")
+            facts = _facts(template)
+            require(all(_facts(x) == facts for x in row), "a tensor differs")
+            tables = [vars(x) for x in row]
+            return self._visit_tables(tables, path, self._names) if any(tables) else None
+        if kind in _TABLES:
+            return self._visit_tables(row, path, None)
+        if kind in (tuple, list):
+            return self._visit_tables([dict(enumerate(x)) for x in row], path, None)
+        if kind is set:
+            return require(row.count(template) == len(row), "a set differs")
+        if kind in _FIELDS:
+            tables = [{name: getattr(x, name) for name in _FIELDS[kind]} for x in row]
+            return self._visit_tables(tables, path, None)
+        require(_is_all_in_dict(kind), "an object has hidden state")
+        tables = [object.__getattribute__(x, "__dict__") for x in row]
+        return self._visit_tables(tables, path, self._names)
+
+    def _visit_tables(
+        self, tables: list[dict[Any, Any]], path: Path, names: frozenset[str] | None
+    ) -> None:
+        keys = list(tables[1])
+        require(all(list(table) == keys for table in tables), "the keys differ")
+        for key in keys:
+            if names is None or key in names:
+                self._visit([table[key] for table in tables], (*path, key))
+
+
+_guards: "weakref.WeakValueDictionary[str, TwinGuard]" = weakref.WeakValueDictionary()
+
+
+@dataclass
+class TwinGuard:
+    """Stands for all Dynamo's guards on repeats: they must still be twins of their template."""
+
+    attribute: str  # Of the guarded object. It holds the layers, under these keys:
+    keys: list[Any]
+    names: frozenset[str] | None
+    indices: dict[Path, list[Any]] = field(default_factory=dict)
+
+    def _likeness(self, owner: Any) -> Likeness:
+        witness, template, *others = (getattr(owner, self.attribute)[key] for key in self.keys)
+        return Likeness(self.names, witness, template, others)
+
+    def __call__(self, owner: Any) -> bool:
+        try:
+            return self._likeness(owner).indices == self.indices
+        except (UnlikeError, LookupError, AttributeError, TypeError, ValueError):
+            return False
+
+    def label(self, source: str) -> str:
+        """What a failure is reported as. It also leads back to this guard."""
+        label = f"the items of {source}.{self.attribute} are no longer alike  # {id(self):x}"
+        _guards[label] = self
+        return label
+
+    @staticmethod
+    def labelled(label: str) -> "TwinGuard | None":
+        return _guards.get(label)
+
+    def watch(self, owner: Any, watch: Callable[[Any], None]) -> bool:
+        """Shows `watch` all that the guard reads. Returns whether no change can then go unseen."""
+        container = vars(owner)[self.attribute]
+        members = [x for row in self._likeness(owner).members.values() for x in row]
+        for each in (container, *members):
+            watch(each)
+        return not any(
+            type(x) in (list, set)
+            or (type(x) is OrderedDict and x)
+            or (type(x) is not dict and x is container)
+            for x in (container, *members)
+        )
