@@ -16,10 +16,9 @@ from sentence_transformers import SentenceTransformer
 import strop
 
 MOST_BYTES = 1 << 20
-# Two sizes stand for all sizes but 1, so one request has a single text.
-REQUESTS = [["Two texts.", "Each has its own length."], ["Three", "more of", "them."], ["One."]]
+# Two sizes stand for all.
+REQUESTS = [["Two texts.", "Each has its own length."], ["Three", "more of", "them."]]
 
-gc.freeze()  # Tracing makes many objects, and each collection would walk all that is imported.
 model = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu")
 strop.compile(model, warmup=lambda: [model.encode(x) for x in REQUESTS], zero_padding=True)
 gc.collect()
@@ -42,8 +41,8 @@ def embed(environ):
 def status(_environ):
     """Of the worker that answers. Its counts include the warm-up's calls."""
     report = strop.explain(model)
-    counts = {"engine_calls": report.engine_calls, "eager_calls": report.eager_calls}
-    return "200 OK", {"worker": os.getpid(), **counts, "eager_reasons": report.eager_reasons}
+    fields = "engine_calls", "eager_calls", "eager_reasons", "captures", "cached_captures"
+    return "200 OK", {"worker": os.getpid()} | {name: getattr(report, name) for name in fields}
 
 
 ROUTES = {("POST", "/embed"): embed, ("GET", "/status"): status}

@@ -13,22 +13,20 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from strop import _private
+
 _LONGEST = 1024  # The items of a longer container, such as a vocabulary, are not looked into.
 _MOST_COPIES = 200_000
 _CONTAINERS = (dict, OrderedDict, defaultdict, list, set)
-_HEAP_TYPE = 1 << 9
 
 
-def _base_of(kind: type) -> Any:
-    """The builtin type that holds its objects' state, apart from `__dict__`; None if it has more."""
-    if issubclass(kind, type | enum.Enum | logging.Logger) or hasattr(kind, "__del__"):
+def _base_of(kind: Any) -> Any:
+    """The builtin type by which to copy its objects; None if they are to be shared."""
+    if issubclass(kind, enum.Enum | logging.Logger) or hasattr(kind, "__del__") or kind is object:
         return None
-    for base in kind.__mro__:
-        if not base.__flags__ & _HEAP_TYPE:
-            return base if base in _CONTAINERS or (base is object and kind is not object) else None
-        if vars(base).get("__slots__"):
-            return None
-    return None
+    base = _private.builtin_base(kind)
+    is_hook = str(kind.__module__).startswith("strop._compiler")
+    return base if base in (object, *_CONTAINERS) and not is_hook else None
 
 
 def _facts(x: Tensor) -> tuple[Any, ...]:

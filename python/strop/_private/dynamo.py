@@ -1,7 +1,10 @@
 """Dynamo's captures, and what its graphs know."""
 
 import contextlib
+import copy
 import functools
+import inspect
+import random
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
@@ -22,6 +25,7 @@ from torch._dynamo.guards import (
 from torch._dynamo.hooks import Hooks
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
+from torch._dynamo.variables import user_defined
 from torch.fx.experimental import _config as shape_config
 
 from strop._private.aot import unguarded_convolutions
@@ -75,6 +79,21 @@ def _reading_sizes_directly() -> contextlib.AbstractContextManager[Any]:
         load(self, *((__name__, size_of.__name__) if is_size else (module, name)))
 
     return mock.patch.object(PyCodegen, "load_import_from", load_quicker)
+
+
+def _drawing_examples_aside() -> contextlib.AbstractContextManager[Any]:
+    """Dynamo draws an example of each of Python's random numbers. Older versions then undo that."""
+    draw: Any = user_defined.call_random_fn
+    if "replay_fn" not in inspect.signature(draw).parameters:
+        return contextlib.nullcontext()
+
+    def aside(tx: Any, function: Any, args: Any, kwargs: Any) -> Any:
+        generator = getattr(function, "__self__", None)
+        if type(generator) is not random.Random or generator in tx.output.side_effects:
+            return draw(tx, function, args, kwargs)
+        return draw(tx, getattr(copy.copy(generator), function.__name__), args, kwargs, function)
+
+    return mock.patch.object(user_defined, "call_random_fn", aside)
 
 
 class FrameHandler:
@@ -135,6 +154,7 @@ class FrameHandler:
             ),
             unguarded_convolutions(),
             _reading_sizes_directly(),
+            _drawing_examples_aside(),
         ):
             return self._convert(frame, state)
 

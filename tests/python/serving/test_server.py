@@ -101,3 +101,5 @@ def test_workers_give_eagers_vectors_through_a_crash_and_a_restart(tmp_path):
     with contextlib.closing(Server(tmp_path)) as server:
         check_traffic(server, expected)
         check_each_worker(server, server.workers(), expected)
+        status = server.ask("GET", "/status")
+        assert status["captures"] == 0 < status["cached_captures"]

@@ -122,14 +122,14 @@ class Handler(Tracer):
 
     def _capture_snapshot(self, call: Call, snapshot: Snapshot) -> None:
         frame, history = call.frame, call.history
-        snapshot.finish()
-        if (
-            snapshot.is_lazy
-            or self._refusal(frame.f_code, call.policy, history) is not None
-            or any(_private.is_for(each, frame) for each in self.captures_of(frame.f_code))
-        ):
-            return
         try:
+            snapshot.finish()
+            if (
+                snapshot.is_lazy
+                or self._refusal(frame.f_code, call.policy, history) is not None
+                or any(_private.is_for(each, frame) for each in self.captures_of(frame.f_code))
+            ):
+                return
             outcome = self._obtain(call)
         except Exception as error:
             history.failures.append(_failure(error))

@@ -76,7 +76,7 @@ def store(
     contents = pickle.dumps((_private.pack_recipe(recipe, recorder, frame), program))
     layouts = list(recipe.layouts.values())
     variant = _private.digest_of(
-        recipe.facts, layouts, recipe.conditions, recipe.state, recipe.answers
+        recipe.facts, recipe.members, layouts, recipe.conditions, recipe.state, recipe.answers
     )
     if not folder.write(_key(frame, module), variant, contents):
         raise _private.UnportableError("the folder is full, read-only or not private")

@@ -8,12 +8,13 @@ stands for the template's nodes on other tensors. Any doubt leaves a layer to Dy
 from strop._private.layers.lowering import functionalise_layers
 from strop._private.layers.repeats import Body, Repeat, repeat_of, with_layers_inlined
 from strop._private.layers.tracing import repeating_layers
-from strop._private.layers.twins import TwinGuard
+from strop._private.layers.twins import TwinGuard, builtin_base
 
 __all__ = [
     "Body",
     "Repeat",
     "TwinGuard",
+    "builtin_base",
     "functionalise_layers",
     "repeat_of",
     "repeating_layers",

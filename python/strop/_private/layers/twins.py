@@ -7,7 +7,7 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from types import CellType, FunctionType, MethodType
+from types import BuiltinFunctionType, CellType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ _FIELDS = {
     CellType: ("cell_contents",),
     functools.partial: ("func", "args", "keywords"),
 }
+_HEAP_TYPE = 1 << 9
 _TABLES = {dict, OrderedDict}
 _keys_of: Any = torch._C._dispatch_keys
 
@@ -46,9 +47,18 @@ def unless_unlike(subject: str) -> Iterator[None]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_all_in_dict(kind: type) -> bool:
-    bases = kind.__mro__[:-1]
-    return all(base.__flags__ & 1 << 9 and not vars(base).get("__slots__") for base in bases)
+def builtin_base(kind: Any) -> Any:
+    """The type that holds its objects' state apart from `__dict__`; None if slots hold some too."""
+    for base in kind.__mro__:
+        if (
+            not base.__flags__ & _HEAP_TYPE
+            or type(vars(base).get("__new__")) is BuiltinFunctionType
+        ):
+            is_larger = kind.__basicsize__ > base.__basicsize__ + 2 * tuple.__itemsize__
+            return None if is_larger else base
+        if vars(base).get("__slots__"):
+            break
+    return None
 
 
 def _facts(x: Tensor) -> tuple[Any, ...]:
@@ -68,6 +78,7 @@ class Likeness:
         self.indices: dict[Path, list[Any]] = {}  # The witness's, the template's, the others'.
         self.members: dict[int, list[Any]] = {}  # The same, by the address of the template's.
         self._names = names
+        require(len(set(map(id, others))) == len(others), "two of them are one")
         self._visit([witness, template, *others], ())
         for column in list(zip(*self.members.values(), strict=True))[2:]:
             require(len(set(map(id, column))) == len(column), "two members are one")
@@ -104,7 +115,7 @@ class Likeness:
         if kind in _FIELDS:
             tables = [{name: getattr(x, name) for name in _FIELDS[kind]} for x in row]
             return self._visit_tables(tables, path, None)
-        require(_is_all_in_dict(kind), "an object has hidden state")
+        require(builtin_base(kind) is object and kind.__dictoffset__, "an object has hidden state")
         tables = [object.__getattribute__(x, "__dict__") for x in row]
         return self._visit_tables(tables, path, self._names)
 

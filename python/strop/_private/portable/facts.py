@@ -17,6 +17,7 @@ from torch import Tensor
 
 _ADDRESS = re.compile(r"0x[0-9a-f]+")
 _PLAIN = {bool, int, float, complex, str, bytes, type(None)}
+_CALLED = (FunctionType, property, staticmethod, classmethod)
 _keys_of: Any = torch._C._dispatch_keys
 _Key: Any = torch._C.DispatchKey
 _OF_MODE = _keys_of(torch.empty(0)) - torch._C.DispatchKeySet(_Key.CPU)
@@ -85,14 +86,28 @@ def digest_of_source(module: str) -> str | None:
 
 
 def describe_name(module: str, name: str) -> Any:
-    """What a qualified name leads to now, through any decorators."""
+    """What a qualified name leads to now."""
     found: Any = sys.modules.get(module)
     for part in name.partition(".<")[0].split("."):
         found = inspect.getattr_static(found, part, None)
-    layers: list[Any] = []
-    while (
-        isinstance(found, FunctionType | property | staticmethod | classmethod) and len(layers) < 16
-    ):
+    return _describe_member(found)
+
+
+def describe_members(kind: type, names: frozenset[str]) -> Any:
+    """Dynamo has no guard on the methods of an object that the call itself makes."""
+    return [
+        (name, _describe_member(member))
+        for base in kind.__mro__
+        if str(base.__module__).partition(".")[0] not in ("torch", "builtins")
+        for name, member in sorted(vars(base).items())
+        if name in names or (name.startswith("__") and type(member) is FunctionType)
+    ]
+
+
+def _describe_member(found: Any) -> Any:
+    """A function, through any decorators, or a constant."""
+    layers: list[Any] = [repr(found) if type(found) in _PLAIN else None]
+    while isinstance(found, _CALLED) and len(layers) < 16:
         layers.append(describe(found) if isinstance(found, FunctionType) else None)
         found = found.fget if isinstance(found, property) else getattr(found, "__wrapped__", None)
     return layers

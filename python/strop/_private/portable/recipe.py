@@ -50,6 +50,7 @@ class Values:
         self.scope = {**SYMPY_INTERP, **guards._get_closure_vars()}
         self.scope |= {"L": local_names, "G": global_names}
         self._known: dict[Any, Any] = {}
+        self.classes: dict[type, None] = {}
         self.identified: dict[int, int] = {}  # Numbers the objects whose identity counts.
 
     def __getitem__(self, source: Any) -> Any:
@@ -68,8 +69,14 @@ class Values:
                 thing = (
                     getattr(thing, "__code__", thing) if check.guard == "CLOSURE_MATCH" else thing
                 )
+                if isinstance(thing, type):
+                    self.classes[thing] = None
                 fact = fact, self.identified.setdefault(id(thing), len(self.identified))
             yield fact
+
+    def members(self, names: frozenset[str]) -> str:
+        """Of the classes that `facts_of` has come across."""
+        return facts.digest_of([facts.describe_members(x, names) for x in self.classes])
 
 
 def _guard_sizes(builder: Any, _guard: Any, conditions: list[str]) -> None:
@@ -89,6 +96,8 @@ class Recipe:
     questions: list[Question]  # Calls whose results Dynamo took for constants, with no guard.
     answers: list[Any]
     builtins: str  # Their name among the globals.
+    names: frozenset[str]  # All that the traced code mentions.
+    members: str
     # In the process that made or last guarded it, identity is better than a description.
     addresses: list[int] = field(default_factory=list)
 
@@ -112,6 +121,7 @@ class Recipe:
                 and all(
                     a == b for a, b in zip(values.facts_of(self.checks), self.facts, strict=True)
                 )
+                and values.members(self.names) == self.members
                 and answers_to(self.questions) == self.answers
             )
         except Exception:  # Something that it reads is not there.

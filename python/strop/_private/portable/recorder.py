@@ -134,9 +134,14 @@ class Recorder:
         tensors = [x.source for x in checks if x.guard == "TENSOR_MATCH"]
         self.installed = {name: output.global_scope[name] for name in output.installed_globals}
         self.traced = list({id(x): x for x in output.traced_code}.values())
-        self.classes = {type(values[x.source]) for x in checks if x.guard == "TYPE_MATCH"}
+        self.classes = set(values.classes)
         self.guarded = [values[x.source] for x in checks if x.guard in facts.OF_IDENTITY]
-        self.classes |= {x for x in self.guarded if isinstance(x, type)}
+        names = frozenset(
+            x
+            for each in self.traced
+            for x in (each.co_name, *each.co_names, *each.co_consts)
+            if type(x) is str and x.isidentifier()
+        )
         return Recipe(
             code,
             checks,
@@ -154,11 +159,13 @@ class Recorder:
             self._questions,
             [],
             output.name_of_builtins_dict_key_in_fglobals,
+            names,
+            values.members(names),
             list(values.identified),
         )
 
     def finish(self, outcome: Any) -> Recipe:
-        """Once Dynamo has put back the thread's state. Raises `UnportableError` if there is none."""
+        """Once Dynamo has put back the thread's state. It may raise `UnportableError`."""
         if self.recipe is None:
             raise UnportableError(self.why_not)
         self.recipe.code, self.recipe.state = outcome.guarded_code.code, thread_state()
@@ -186,8 +193,9 @@ class Recorder:
                 names[module, name] = facts.describe_name(module, name)
                 files.add(module)
         for code in self.traced[1:]:
-            is_generated = code.co_filename == "<string>" and code.co_name.startswith("__")
-            if code.co_filename not in modules and id(code) not in guarded and not is_generated:
+            is_pythons = code.co_filename == "<string>" and code.co_name.startswith("__")
+            is_pythons = is_pythons or code.co_filename.startswith("<frozen ")
+            if code.co_filename not in modules and id(code) not in guarded and not is_pythons:
                 raise UnportableError(f"nothing vouches for the function {code.co_name}")
         others = (x for x in files if x in sys.modules and x.partition(".")[0] != "torch")
         return {x: facts.digest_of_source(x) for x in others}, names
