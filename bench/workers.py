@@ -1,7 +1,7 @@
 """What a server's workers get from more callers, and cost in memory: `python -m bench.workers`.
 
 One and two callers take turns, and the ratio is the median over rounds. Private memory is the
-anonymous memory of a new process that has loaded the model and answered prompts of three lengths.
+anonymous memory of a new process that has loaded distilgpt2 and answered prompts of three lengths.
 """
 
 import argparse
@@ -69,10 +69,10 @@ def caller_rows(folder: Path, rounds: int) -> list[list[str]]:
 
 
 @torch.no_grad()
-def private_memory(folder: Path, compiles: bool) -> tuple[int, int]:
+def private_memory(compiles: bool) -> tuple[int, int]:
     """All of it, and that of Strop's copies of weights. An eager process does not import Strop."""
     transformers.logging.disable_progress_bar()
-    model = transformers.GPT2LMHeadModel.from_pretrained(folder)
+    model = transformers.GPT2LMHeadModel.from_pretrained("distilbert/distilgpt2")
     if compiles:
         import strop
 
@@ -86,10 +86,9 @@ def private_memory(folder: Path, compiles: bool) -> tuple[int, int]:
     return memory("RssAnon"), report.weight_bytes
 
 
-def memory_row(folder: Path) -> list[str]:
-    transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=6)).save_pretrained(folder)
+def memory_row() -> list[str]:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as new:
-        (eager, _), (compiled, copies) = new.map(partial(private_memory, folder), (False, True))
+        (eager, _), (compiled, copies) = new.map(private_memory, (False, True))
     sizes = [f"{size / 2**20:,.0f}" for size in (eager, compiled, copies)]
     return ["distilgpt2", *sizes, f"**{compiled / eager:.2f}x**"]
 
@@ -104,7 +103,7 @@ def main() -> None:
         columns = ["`ranker-b1`, calls a second", "One caller", "Two callers", "Two over one"]
         sheet.add(columns, caller_rows(Path(folder), sheet.options.rounds))
         columns = ["Private memory (MiB)", "Eager", "Strop", "Of which copies of weights"]
-        sheet.add([*columns, "Over eager's"], [memory_row(Path(folder, "distilgpt2"))])
+        sheet.add([*columns, "Over eager's"], [memory_row()])
 
 
 if __name__ == "__main__":

@@ -47,13 +47,10 @@ bool is_borrowed(const c10::DataPtr& memory) {
   return memory.get_deleter() == kBorrowed;
 }
 
-/// The same bytes, which only this pointer reaches. Asking whether a file has changed takes a
-/// system call, so a small parameter is copied.
-c10::DataPtr own_memory_like(const c10::StorageImpl& storage, size_t alignment) {
-  constexpr size_t kLeastRemapped = 1 << 20;
+/// The same bytes, which only this pointer reaches.
+c10::DataPtr own_memory_like(const c10::StorageImpl& storage) {
   const std::span bytes(static_cast<const std::byte*>(storage.data()), storage.nbytes());
-  if (bytes.size() >= kLeastRemapped &&
-      reinterpret_cast<uintptr_t>(bytes.data()) % alignment == 0) {
+  if (bytes.size() >= kLeastLeftInFile) {
     if (std::byte* data = Remapping::map(bytes)) return {data, data, &Remapping::unmap, c10::kCPU};
   }
   c10::DataPtr copy = c10::GetCPUAllocator()->allocate(bytes.size());
@@ -106,7 +103,7 @@ void own_mapped_memory(const at::Tensor& parameter) {
     watcher.unmovable = storage.data();
     return;
   }
-  watcher.retired = storage.set_data_ptr(own_memory_like(storage, parameter.itemsize()));
+  watcher.retired = storage.set_data_ptr(own_memory_like(storage));
   storage.set_allocator(c10::GetCPUAllocator());
   storage.set_resizable(true);
 }

@@ -34,8 +34,12 @@ uint64_t watch(const at::Tensor& parameter);
 /// Clears the mark.
 void unwatch(const at::Tensor& parameter);
 
+/// In bytes. Asking whether a file has changed takes a system call, so a smaller parameter is
+/// copied.
+constexpr size_t kLeastLeftInFile = size_t{1} << 20;
+
 /// Gives a parameter that is privately mapped from a file, as `from_pretrained` leaves it, memory
-/// that is aligned and can be watched: a mapping of its own, or a copy. Does nothing to any other.
+/// that can be watched: a mapping of its own, or a copy. Does nothing to any other.
 void own_mapped_memory(const at::Tensor& parameter);
 
 /// Autograd's count of writes. A tensor made under inference mode has none, and gives 0.

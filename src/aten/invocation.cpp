@@ -12,8 +12,11 @@
 namespace strop {
 namespace {
 
-bool is_aligned(const at::Tensor& tensor) {
-  return (reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) & (tensor.itemsize() - 1)) == 0;
+/// Older safetensors files put their tensors at odd addresses. Kernels load vectors from anywhere,
+/// as torch's do, so a large parameter is not worth an aligned copy.
+bool is_read_in_place(const at::Tensor& tensor, bool is_parameter) {
+  return (reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) & (tensor.itemsize() - 1)) == 0 ||
+         (is_parameter && tensor.storage().nbytes() >= kLeastLeftInFile);
 }
 
 c10::IValue to_ivalue(const Argument& argument, std::span<const Number> symbols) {
@@ -50,9 +53,10 @@ void Invocation::add(const at::Tensor& given) {
   if (!dtype || !is_plain_cpu_tensor(given))
     fail("input '", input.name, "' is not a plain CPU tensor");
   const at::Tensor* tensor = &given;
-  if (!is_aligned(given)) {
+  if (!is_read_in_place(given, input.is_parameter)) {
     if (input.is_parameter) own_mapped_memory(given);
-    if (!is_aligned(given)) tensor = &aligned_.emplace_back(given.detach().clone());
+    if (!is_read_in_place(given, input.is_parameter))
+      tensor = &aligned_.emplace_back(given.detach().clone());
   }
   actuals_.push_back({.data = memory_.hold_memory(buffer, *tensor),
                       .dtype = *dtype,
@@ -90,7 +94,7 @@ void Invocation::prepare(ModuleCache& cache) {
       const at::Tensor& parameter = *tensors_[source];
       if (actuals_[source].stamp == 0) actuals_[source].stamp = stamp_of(parameter);
       // Watching may have moved it.
-      if (is_aligned(parameter))
+      if (is_read_in_place(parameter, true))
         actuals_[source].data = memory_.hold_memory(static_cast<int>(source), parameter);
       if (first == nullptr) first = &parameter;
     }

@@ -18,8 +18,8 @@ using namespace std::chrono_literals;
 /// Makes a thread that runs only Python give way to the others.
 ///
 /// An eager model lets go of the GIL in every op, and Python would take 5 ms to give it back each
-/// time. So a paced thread works in short slices, and rests after each, for longer than it worked
-/// if another thread made use of the last rest.
+/// time. So a paced thread works in slices, and rests after each: for longer than it worked, if
+/// other threads have been running. Shorter slices cost those more, in waking their pools.
 class Pace {
  public:
   static int on_event(PyObject*, PyFrameObject*, int, PyObject*) {
@@ -27,6 +27,7 @@ class Pace {
     constexpr unsigned kEventsPerLook = 32;
     if (++pace.events_ % kEventsPerLook != 0 || Clock::now() < pace.slice_end_) return 0;
     if (must_stop) {
+      PyEval_SetProfile(nullptr, nullptr);
       PyErr_SetNone(PyExc_SystemExit);
       return -1;
     }
@@ -54,8 +55,8 @@ class Pace {
     const auto before = std::exchange(others_, time_of_others());
     if (others_ - before > 10us) busy_until_ = Clock::now() + 20ms;
     const bool is_busy = Clock::now() < busy_until_;
-    std::this_thread::sleep_for(is_busy ? 1500us : 20us);
-    slice_end_ = Clock::now() + 700us;
+    std::this_thread::sleep_for(is_busy ? 7ms : 20us);
+    slice_end_ = Clock::now() + 3ms;
   }
 
   unsigned events_ = 0;

@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import sys
 import threading
 from collections.abc import Callable, Hashable
 
@@ -12,43 +13,38 @@ Job = Callable[[], None]
 
 class _Worker:
     def __init__(self) -> None:
-        self._changed = threading.Condition()
+        self._lock = threading.Lock()
         self._waiting: dict[Hashable, Job] = {}
-        self._is_busy = False
+        self._thread: threading.Thread | None = None
 
     def submit(self, key: Hashable, job: Job) -> None:
-        with self._changed:
-            if self._is_busy:
+        with self._lock:
+            if self._thread is not None and self._thread.is_alive():
                 self._waiting[key] = job
-                return
-            threading.Thread(
-                target=self._work, args=([job],), name="strop-capture", daemon=True
-            ).start()
-            self._is_busy = True
+            else:
+                self._thread = threading.Thread(
+                    None, self._work, "strop-capture", ([job],), daemon=True
+                )
+                self._thread.start()
 
     def _work(self, jobs: list[Job]) -> None:
-        try:
-            while jobs:
-                native.pace_this_thread()
+        while jobs:
+            native.pace_this_thread()
+            try:
                 jobs.pop()()
-                with self._changed:
-                    if self._waiting:
-                        jobs.append(self._waiting.pop(next(iter(self._waiting))))
-                    else:
-                        self._rest()
-        except BaseException:
-            with self._changed:
-                self._rest()
-            raise
-
-    def _rest(self) -> None:
-        self._waiting.clear()
-        self._is_busy = False
-        self._changed.notify_all()
+            except SystemExit:
+                return
+            finally:
+                sys.setprofile(None)  # It must not rest while it has the lock.
+            with self._lock:
+                if self._waiting:
+                    jobs.append(self._waiting.pop(next(iter(self._waiting))))
+                else:
+                    self._thread = None
 
     def wait_until_idle(self) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: not self._is_busy)
+        if (thread := self._thread) is not None:
+            thread.join()
 
 
 _worker = _Worker()

@@ -15,7 +15,7 @@ from unittest import mock
 import torch
 from torch import Tensor, fx, nn
 from torch._C._dynamo import eval_frame
-from torch._dynamo import config, convert_frame, trace_rules, utils
+from torch._dynamo import config, convert_frame, symbolic_convert, trace_rules, utils
 from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.exc import InternalTorchDynamoError, RestartAnalysis
@@ -79,6 +79,18 @@ def _reading_sizes_directly() -> contextlib.AbstractContextManager[Any]:
         load(self, *((__name__, size_of.__name__) if is_size else (module, name)))
 
     return mock.patch.object(PyCodegen, "load_import_from", load_quicker)
+
+
+@contextlib.contextmanager
+def _without_source_lines() -> Iterator[None]:
+    """Dynamo would tokenize each file that it meets, and format a stack for each node. Strop's
+    errors name modules."""
+    translator = symbolic_convert.InstructionTranslatorBase
+    with (
+        mock.patch.object(symbolic_convert, "get_funcname", lambda *_: None),
+        mock.patch.object(translator, "is_co_filename_from_nn_modules", lambda _: True),
+    ):
+        yield
 
 
 def _drawing_examples_aside() -> contextlib.AbstractContextManager[Any]:
@@ -154,6 +166,7 @@ class FrameHandler:
             ),
             unguarded_convolutions(),
             _reading_sizes_directly(),
+            _without_source_lines(),
             _drawing_examples_aside(),
         ):
             return self._convert(frame, state)

@@ -182,6 +182,23 @@ def test_no_transposed_copy_is_made_where_it_would_not_pay(width, rows, is_share
     assert strop.explain(model).weight_bytes == 0
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_large_unaligned_weight_is_read_where_it_lies(dtype, tmp_path):
+    size = 1024 * 512 * dtype.itemsize
+    (tmp_path / "weights").write_bytes(bytes(size + 1))
+    memory = torch.UntypedStorage.from_file(str(tmp_path / "weights"), False, size + 1)[1:]
+    weight = torch.empty(0, dtype=dtype).set_(memory, 0, (1024, 512)).normal_(0, 0.05)
+    model = nn.Sequential(nn.Embedding(1024, 512), nn.Linear(512, 1024, bias=False))
+    model[0].weight = model[1].weight = nn.Parameter(weight)
+    plain = copy.deepcopy(model)
+    strop.compile(model)
+    for count in (1, 3, 70):
+        ids = torch.randint(1024, (count,))
+        with on_engine(model):
+            assert_same(model(ids), plain(ids), max(torch.finfo(dtype).eps, 1e-5))
+    assert model[0].weight.data_ptr() % 2 == 1
+
+
 def test_an_unaligned_tensor_is_read_correctly():
     memory = bytearray(1 + 4 * 64)
     x = torch.frombuffer(memory, dtype=torch.float32, offset=1).view(8, 8).copy_(torch.randn(8, 8))

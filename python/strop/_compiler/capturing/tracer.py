@@ -35,6 +35,7 @@ class Tracer(_private.FrameHandler):
         # A capture is quicker with fixed sizes. Once calls vary by more than a mode, all sizes may.
         history.is_dynamic = not is_first and (history.is_dynamic or not is_of_mode(guard))
         images = image_sizes(frame.f_locals)
+        history.is_dynamic |= call.snapshot is not None and not images  # Nobody waits for it.
         # Symbolic heights and widths can take minutes to trace, so they wait until they do vary.
         sizes: _private.Sizes = "changed" if images and images == history.images else "all"
         sizes = sizes if history.is_dynamic else "none"

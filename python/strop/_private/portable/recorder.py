@@ -136,6 +136,8 @@ class Recorder:
         self.traced = list({id(x): x for x in output.traced_code}.values())
         self.classes = set(values.classes)
         self.guarded = [values[x.source] for x in checks if x.guard in facts.OF_IDENTITY]
+        if any(x.co_name == "getenv" for x in self.traced):  # Python's own globals get no guards.
+            self._ask((facts.digest_of_environment, (), {}))
         names = frozenset(
             x
             for each in self.traced
