@@ -67,6 +67,7 @@ def llama() -> tuple[torch.nn.Module, list[Request]]:
 
 
 MODELS = {"MiniLM, 12 layers": minilm, "Llama, 30 layers": llama}
+ROUNDS = {"MiniLM, 12 layers": 100, "Llama, 30 layers": 10}  # Of eager's, for its own worst.
 
 
 def seconds(requests: list[Request]) -> list[float]:
@@ -83,7 +84,7 @@ def one_start(name: str, cache: str, background: bool) -> dict[str, float]:
     import strop
 
     model, requests = MODELS[name]()
-    rounds = [seconds(requests) for _ in range(5)]
+    rounds = [seconds(requests) for _ in range(ROUNDS[name] if background else 3)]
     eager = [statistics.median(each) for each in zip(*rounds, strict=True)]
     strop.compile(model, background=background)
     if not background:
@@ -96,6 +97,7 @@ def one_start(name: str, cache: str, background: bool) -> dict[str, float]:
         ratios += [t / e for t, e in zip(seconds(requests), eager, strict=True)]
     return {
         "worst": max(ratios),
+        "eager": max(t / e for times in rounds[1:] for t, e in zip(times, eager, strict=True)),
         "usual": statistics.median(ratios),
         "until": time.perf_counter() - start,
     }
@@ -134,12 +136,18 @@ def main() -> None:
                 name,
                 f"**{behind['worst']:.1f}x**",
                 f"{behind['usual']:.1f}x",
+                f"{behind['eager']:.1f}x",
                 f"{behind['until']:.0f}",
             ]
         )
     columns = ["First start: worst", "All requests", "Second start: worst", "All requests"]
     sheet.add(["Stalls (s)", "Captures", *columns], stalls)
-    columns = ["Worst request, over eager's", "Median", "Seconds until all are on the engine"]
+    columns = [
+        "Worst request, over eager's median",
+        "Median",
+        "Eager's own worst",
+        "Seconds until all are on the engine",
+    ]
     sheet.add(["With `background=True`", *columns], backgrounds)
 
 

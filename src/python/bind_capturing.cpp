@@ -18,8 +18,8 @@ using namespace std::chrono_literals;
 /// Makes a thread that runs only Python give way to the others.
 ///
 /// An eager model lets go of the GIL in every op, and Python would take 5 ms to give it back each
-/// time. So a paced thread works in slices, and rests after each: for longer than it worked, if
-/// other threads have been running. Shorter slices cost those more, in waking their pools.
+/// time. So a paced thread works in slices, and rests after each: four times as long as it worked,
+/// if other threads have been running. Shorter slices cost those more, in waking their pools.
 class Pace {
  public:
   static int on_event(PyObject*, PyFrameObject*, int, PyObject*) {
@@ -39,6 +39,7 @@ class Pace {
 
  private:
   using Clock = std::chrono::steady_clock;
+  static constexpr std::chrono::milliseconds kSlice{3};
 
   static std::chrono::nanoseconds time_of_others() {
     const auto read = [](clockid_t clock) {
@@ -55,8 +56,9 @@ class Pace {
     const auto before = std::exchange(others_, time_of_others());
     if (others_ - before > 10us) busy_until_ = Clock::now() + 20ms;
     const bool is_busy = Clock::now() < busy_until_;
-    std::this_thread::sleep_for(is_busy ? 7ms : 20us);
-    slice_end_ = Clock::now() + 3ms;
+    const auto worked = std::min<Clock::duration>(Clock::now() - slice_end_ + kSlice, 8 * kSlice);
+    std::this_thread::sleep_for(is_busy ? 4 * worked : 20us);
+    slice_end_ = Clock::now() + kSlice;
   }
 
   unsigned events_ = 0;

@@ -1,5 +1,6 @@
 """The same-module contract: however a weight or a buffer changes, the next call uses it."""
 
+import copy
 import operator
 
 import pytest

@@ -106,6 +106,12 @@ def test_a_second_start_traces_nothing(start):
     assert all(x.stat().st_mode & 0o077 == 0 for x in (start.folder, *start.folder.rglob("*")))
 
 
+def test_entries_for_fixed_sizes_do_not_keep_a_model_from_all_sizes(start):
+    first, second = (IDS,), (IDS.repeat(2, 2),)
+    assert start(calls=[first]) == start(calls=[second]) == (1, 0)
+    assert start(calls=[first, second, (IDS.repeat(3, 3),)]) == (1, 1)
+
+
 def test_a_changed_model_is_a_miss(start, monkeypatch):
     assert (start(), start()) == ((1, 0), (0, 1))
     for changed in (

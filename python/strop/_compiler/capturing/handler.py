@@ -15,7 +15,7 @@ from strop._common.snapshot import Snapshot
 from strop._compiler import undecomposed_ops
 from strop._compiler.capturing import stored
 from strop._compiler.capturing.policy import Call, History, Policy, current
-from strop._compiler.capturing.tracer import Tracer, image_sizes, is_of_mode, readable
+from strop._compiler.capturing.tracer import Tracer, is_of_mode, readable
 from strop._compiler.dynamo_backend import DynamoBackend
 from strop._native import native
 
@@ -152,18 +152,17 @@ class Handler(Tracer):
     def _obtain(self, call: Call) -> Any:
         """By the cheapest way there is. None if a snapshot turned out to be misleading."""
         frame, policy, history = call.frame, call.policy, call.history
-        if not self.captures_of(frame.f_code):
-            history.images = image_sizes(frame.f_locals)
-        elif outcome := self._guarded_again(frame, call.state):
+        if outcome := self._guarded_again(frame, call.state):
             return outcome
+        sizes, guard = self._sizes_for(call)
         module = policy.stored_for()
         if module is not None and (
-            outcome := stored.load(frame, call.state, module, self._backend)
+            outcome := stored.load(frame, call.state, module, sizes, self._backend)
         ):
             policy.loaded += 1
             history.has_brief = True
             return outcome
-        return self._capture(call)
+        return self._capture(call, sizes, guard)
 
 
 def _failure(error: Exception) -> str:

@@ -8,7 +8,7 @@ import platform
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import nn
@@ -18,6 +18,7 @@ from strop._compiler.dynamo_backend import DynamoBackend, StoredProgram
 from strop._native import native
 
 _MOST_TRIED = 64
+_GENERALITY = get_args(_private.Sizes)
 _log = logging.getLogger("strop.cache")
 
 
@@ -66,6 +67,7 @@ def unless_unportable(frame: _private.Frame) -> Iterator[None]:
 def store(
     frame: _private.Frame,
     module: nn.Module,
+    sizes: _private.Sizes,
     recipe: _private.Recipe,
     recorder: _private.Recorder,
     program: StoredProgram | None,
@@ -73,24 +75,41 @@ def store(
     """Raises if the capture cannot be stored."""
     folder = native.CacheFolder.of_user()
     assert folder is not None
-    contents = pickle.dumps((_private.pack_recipe(recipe, recorder, frame), program))
+    contents = pickle.dumps((sizes, _private.pack_recipe(recipe, recorder, frame), program))
     layouts = list(recipe.layouts.values())
     variant = _private.digest_of(
-        recipe.facts, recipe.members, layouts, recipe.conditions, recipe.state, recipe.answers
+        sizes,
+        recipe.facts,
+        recipe.members,
+        layouts,
+        recipe.conditions,
+        recipe.state,
+        recipe.answers,
     )
     if not folder.write(_key(frame, module), variant, contents):
         raise _private.UnportableError("the folder is full, read-only or not private")
 
 
-def load(frame: _private.Frame, state: Any, module: nn.Module, backend: DynamoBackend) -> Any:
-    """What the frame handler is to return, or None if no entry fits."""
+def load(
+    frame: _private.Frame,
+    state: Any,
+    module: nn.Module,
+    sizes: _private.Sizes,
+    backend: DynamoBackend,
+) -> Any:
+    """What the frame handler is to return, or None if no entry fits.
+
+    An entry must be as general as a trace would be, or a warm-up would cover less for loading it.
+    """
     folder = native.CacheFolder.of_user()
     assert folder is not None
     for name in folder.names(_key(frame, module))[:_MOST_TRIED]:
         if (contents := folder.read(name)) is None:
             continue
         try:
-            packed, program = pickle.loads(contents)
+            symbolic, packed, program = pickle.loads(contents)
+            if _GENERALITY.index(symbolic) < _GENERALITY.index(sizes):
+                continue
             recipe = _private.unpack_recipe(packed, frame, functools.partial(backend.load, program))
             outcome = recipe and recipe.guarded(frame, state)
         except Exception as error:  # It names something that this program no longer has.

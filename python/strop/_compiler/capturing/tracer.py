@@ -25,8 +25,9 @@ class Tracer(_private.FrameHandler):
         super().__init__(backend)
         self._backend = backend
 
-    def _capture(self, call: Call) -> Any:
-        frame, policy, history = call.frame, call.policy, call.history
+    def _sizes_for(self, call: Call) -> tuple[_private.Sizes, str]:
+        """Which sizes the call's capture is to have symbolic, and the guard that calls for one."""
+        frame, history = call.frame, call.history
         is_first = not self.captures_of(frame.f_code)
         # Where calls alternate between modes, it is the capture in this call's mode that tells.
         guard = min(self.why_no_capture_fits(frame), key=is_of_mode, default="")
@@ -34,11 +35,17 @@ class Tracer(_private.FrameHandler):
             history.counters.append(counter[1])
         # A capture is quicker with fixed sizes. Once calls vary by more than a mode, all sizes may.
         history.is_dynamic = not is_first and (history.is_dynamic or not is_of_mode(guard))
-        images = image_sizes(frame.f_locals)
+        images = _image_sizes(frame.f_locals)
+        history.images = images if is_first else history.images
         history.is_dynamic |= call.snapshot is not None and not images  # Nobody waits for it.
+        if not history.is_dynamic:
+            return "none", guard
         # Symbolic heights and widths can take minutes to trace, so they wait until they do vary.
-        sizes: _private.Sizes = "changed" if images and images == history.images else "all"
-        sizes = sizes if history.is_dynamic else "none"
+        return "changed" if images and images == history.images else "all", guard
+
+    def _capture(self, call: Call, sizes: _private.Sizes, guard: str) -> Any:
+        frame, policy, history = call.frame, call.policy, call.history
+        is_first = not self.captures_of(frame.f_code)
         start = time.monotonic()
         try:
             outcome = self._traced_for_two(call) if sizes == "all" else None
@@ -114,7 +121,7 @@ class Tracer(_private.FrameHandler):
             with stored.unless_unportable(frame):
                 recipe = recorder.finish(outcome)
                 if module is not None:
-                    stored.store(frame, module, recipe, recorder, made.program())
+                    stored.store(frame, module, sizes or "none", recipe, recorder, made.program())
         return outcome
 
 
@@ -125,7 +132,7 @@ def _may_admit_single_batches(policy: Policy) -> bool:
     )
 
 
-def image_sizes(names: Mapping[str, Any]) -> list[Any]:
+def _image_sizes(names: Mapping[str, Any]) -> list[Any]:
     args, kwargs = names.get("args"), names.get("kwargs")
     given = [*names.values(), *(args if type(args) is tuple else ())]
     given += kwargs.values() if type(kwargs) is dict else ()
