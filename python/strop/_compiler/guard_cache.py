@@ -9,6 +9,7 @@ not recognise as settled.
 
 import ast
 import inspect
+import operator
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable
@@ -67,6 +68,7 @@ class _Walk:
     def __init__(self, entry: Callable[..., Any], module: nn.Module) -> None:
         self.watcher = native.ChangeWatcher()
         self.pinned: list[Any] = []
+        self.listed: list[tuple[Any, list[Any]]] = []  # What cannot be watched, with its items.
         self.kept: set[str] = set()  # The guards that must still run, by what they are about.
         self.compares_unsettled = False
         self._roots = {"G": entry.__globals__, "L['self']": module}
@@ -80,6 +82,23 @@ class _Walk:
         if type(value) is not MappingProxyType:  # It is a class's, and the class is watched.
             self.pinned += self.watcher.add(value)
 
+    def _watch_all(self, values: list[Any]) -> None:
+        for value in values:
+            self._watch(value)
+            if type(value) in (list, set) or (type(value) is OrderedDict and value):
+                self.listed.append((value, list(value)))
+
+    def holds(self) -> Callable[[], bool]:
+        listed, holds = self.listed, self.watcher.holds
+
+        def all_hold() -> bool:
+            return (
+                all(len(x) == len(was) and all(map(operator.is_, x, was)) for x, was in listed)
+                and holds()
+            )
+
+        return all_hold if listed else holds
+
     def _visit(self, node: _private.GuardNode, value: Any) -> bool:
         checks = node.checks()
         if value is _UNSETTLED:
@@ -87,12 +106,13 @@ class _Walk:
             keep = True
         else:
             self._watch(value)
-            twins = node.twin_guards()
             keep = not all(_is_settled(check, value) for check in checks)
-            keep |= not all([each.watch(value, self._watch) for each in twins])
             keep |= self._keep_aliasing and "OBJECT_ALIASING" in checks
             keep |= node.checks_order() and not _is_container(value)
         for step, detail, child in node.children():
+            if value is not _UNSETTLED and (twins := child.twin_guard()):
+                self._watch_all(twins.objects(value))
+                continue
             reached = value if value is _UNSETTLED else self._follow(value, step, detail)
             if type(reached) is MappingProxyType and step != "TypeDictGuardAccessor":
                 reached = _UNSETTLED  # Nothing watches the dictionary behind it.
@@ -200,10 +220,10 @@ class GuardCache:
             except Exception:  # Another thread changed the module, or torch its guards.
                 return
             # The guards must hold for the very state that the watcher saw.
-            if capture.fits(names) and walk.watcher.holds():
+            if capture.fits(names) and walk.holds()():
                 made = _Shortcut(
                     weakref.ref(module),
-                    walk.watcher.holds,
+                    walk.holds(),
                     fits,
                     capture.weak_function(),
                     walk.pinned,

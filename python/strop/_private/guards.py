@@ -21,11 +21,6 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from strop._private.layers import TwinGuard
 
 
-def _twin_guard_in(guard: Any) -> TwinGuard | None:
-    is_lambda = type(guard).__name__ == "LAMBDA_GUARD"
-    return TwinGuard.labelled(guard.verbose_code_parts()[0]) if is_lambda else None
-
-
 class GuardNode:
     """The guards on one object, and the steps from it to other objects."""
 
@@ -34,12 +29,11 @@ class GuardNode:
         self.source: str = manager.get_source()
 
     def checks(self) -> list[str]:
-        """Apart from those that `twin_guards` gives."""
-        guards = self._manager.get_leaf_guards()
-        return [type(guard).__name__ for guard in guards if not _twin_guard_in(guard)]
+        return [type(guard).__name__ for guard in self._manager.get_leaf_guards()]
 
-    def twin_guards(self) -> list[TwinGuard]:
-        return list(filter(None, map(_twin_guard_in, self._manager.get_leaf_guards())))
+    def twin_guard(self) -> TwinGuard | None:
+        """If that is all that this node is for. It is about the parent's object."""
+        return TwinGuard.labelled(self.source)
 
     def checks_order(self) -> bool:
         return hasattr(self._manager, "get_key_value_managers")

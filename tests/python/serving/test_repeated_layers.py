@@ -12,7 +12,7 @@ import strop
 from generators import exactly, prompt, source_for, tiny
 from oracle import assert_same, check_call, check_step
 from strop._private import aot
-from strop._private.layers import lowering, template
+from strop._private.layers import lowering, template, twins
 
 LAYERS = 6
 SCALE = 1.0
@@ -41,10 +41,11 @@ class Layer(nn.Module):
     def __init__(self, index, body):
         super().__init__()
         self.linear, self.index, self.scale, self.body = nn.Linear(4, 4), index, 0.5, body
+        self.gains = [1.0]
         self.register_buffer("total", torch.zeros(4))
 
     def forward(self, x, shared):
-        return self.body(self, self.linear(x).tanh() * self.scale, x, shared)
+        return self.body(self, self.linear(x).tanh() * self.scale * self.gains[0], x, shared)
 
 
 class Stack(nn.Module):
@@ -159,6 +160,7 @@ def test_what_changes_between_layers_is_seen():
 
 CHANGES = [
     lambda layer, _: setattr(layer, "scale", 0.25),
+    lambda layer, _: layer.gains.insert(0, 2.0),
     lambda layer, _: setattr(layer, "index", 0),
     lambda layer, _: setattr(layer, "linear", nn.Identity()),
     lambda layer, _: setattr(layer.linear, "bias", None),
@@ -180,6 +182,16 @@ def test_a_change_to_a_repeat_is_followed(counts):
         for each in (model, plain):
             change(each.layers[4], each.layers[1])
         check_stack(model, plain)
+
+
+def test_a_warm_call_does_not_compare_the_layers(monkeypatch, counts):
+    config = transformers.BertConfig(vocab_size=9, hidden_size=12, intermediate_size=8)
+    model, ids = strop.compile(transformers.BertModel(config).eval()), torch.ones(1, 3).long()
+    for _ in range(64):
+        model(ids)
+    monkeypatch.setattr(twins.TwinGuard, "_likeness", lambda *_: pytest.fail("it compared them"))
+    check_call(model, ids)
+    assert (counts.repeats, strop.explain(model).captures) == (10, 1)
 
 
 def test_a_slot_unlike_the_others_is_followed():

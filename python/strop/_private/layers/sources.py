@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch._dynamo import source as kinds
-from torch._dynamo.guards import _get_closure_vars, install_guard
+from torch._dynamo.guards import GuardManagerType, _get_closure_vars, install_guard
 from torch._dynamo.variables.base import AttributeMutationNew, VariableTracker
 from torch._dynamo.variables.builder import GraphArg
 
@@ -103,7 +103,15 @@ def has_identity_guard(tx: Any, variable: Variable) -> bool:
 
 
 def guard_twins_with(builder: Any, guard: Any, twins: TwinGuard) -> None:
-    builder.get_guard_manager(guard).add_lambda_guard(twins, [twins.label(guard.name)], None)
+    """It gets a node of its own, so that it can be dropped while others on the owner stay."""
+    label = twins.label(guard.name)
+    node = builder.get_guard_manager(guard).lambda_manager(
+        python_lambda=lambda owner: owner,
+        source=label,
+        example_value=None,
+        guard_manager_enum=GuardManagerType.GUARD_MANAGER,
+    )
+    node.add_lambda_guard(twins, [label], None)
 
 
 def guard_twins(

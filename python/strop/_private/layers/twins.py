@@ -5,7 +5,7 @@ import functools
 import logging
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from types import BuiltinFunctionType, CellType, FunctionType, MethodType
 from typing import Any
@@ -161,15 +161,7 @@ class TwinGuard:
     def labelled(label: str) -> "TwinGuard | None":
         return _guards.get(label)
 
-    def watch(self, owner: Any, watch: Callable[[Any], None]) -> bool:
-        """Shows `watch` all that the guard reads. Returns whether no change can then go unseen."""
-        container = vars(owner)[self.attribute]
+    def objects(self, owner: Any) -> list[Any]:
+        """All that the guard reads, each after what holds it."""
         members = [x for row in self._likeness(owner).members.values() for x in row]
-        for each in (container, *members):
-            watch(each)
-        return not any(
-            type(x) in (list, set)
-            or (type(x) is OrderedDict and x)
-            or (type(x) is not dict and x is container)
-            for x in (container, *members)
-        )
+        return [vars(owner)[self.attribute], *members]
