@@ -186,12 +186,15 @@ def test_a_change_to_a_repeat_is_followed(counts):
 
 def test_a_warm_call_does_not_compare_the_layers(monkeypatch, counts):
     config = transformers.BertConfig(vocab_size=9, hidden_size=12, intermediate_size=8)
-    model, ids = strop.compile(transformers.BertModel(config).eval()), torch.ones(1, 3).long()
+    model, ids = transformers.BertModel(config).eval(), torch.ones(1, 3).long()
+    expected = model(ids)
+    strop.compile(model)
     for _ in range(64):
         model(ids)
-    monkeypatch.setattr(twins.TwinGuard, "_likeness", lambda *_: pytest.fail("it compared them"))
-    check_call(model, ids)
-    assert (counts.repeats, strop.explain(model).captures) == (10, 1)
+    compared = []
+    monkeypatch.setattr(twins.TwinGuard, "_likeness", compared.append)
+    assert_same(model(ids), expected)
+    assert not compared and (counts.repeats, strop.explain(model).engine_calls) == (10, 65)
 
 
 def test_a_slot_unlike_the_others_is_followed():
