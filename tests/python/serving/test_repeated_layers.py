@@ -41,7 +41,7 @@ class Layer(nn.Module):
     def __init__(self, index, body):
         super().__init__()
         self.linear, self.index, self.scale, self.body = nn.Linear(4, 4), index, 0.5, body
-        self.gains = [1.0]
+        self.gains, self.place = [1.0], (index, 0)
         self.register_buffer("total", torch.zeros(4))
 
     def forward(self, x, shared):
@@ -52,12 +52,15 @@ class Stack(nn.Module):
     def __init__(self, body=lambda layer, y, x, shared: x + y, between=lambda i, shared: None):
         super().__init__()
         self.layers, self.between = nn.ModuleList(Layer(i, body) for i in range(LAYERS)), between
+        self.order = range(LAYERS)
 
     def forward(self, x, shared):
         shared.first, shared.last = x, self.layers[-1]
-        for i, layer in enumerate(self.layers):
+        shared.steps = (1 + i // 4 for i in range(len(self.order)))
+        for i in self.order:
             self.between(i, shared)
-            x = layer(x, shared)
+            x = self.layers[i](x, shared)
+        shared.steps = None
         return x
 
 
@@ -122,6 +125,8 @@ BODIES = {
     "buffer": (adds_to_buffer, 4),
     "computed index": (lambda layer, y, x, _: x + y * (layer.index // 4), 0),
     "index in a list": (lambda layer, y, x, _: x + y * sum([layer.index // 5]), 0),
+    "index in a tuple": (lambda layer, y, x, _: y if layer.place == (4, 0) else x + y, 0),
+    "generator": (lambda layer, y, x, shared: x + y * next(shared.steps), 0),
     "neighbour": (lambda layer, y, x, s: x + y * s.slots[layer.index - 1].value, 0),
     "fixed slot": (reads_slot_one, 3),
     "counter": (counts_its_calls, 0),
@@ -137,6 +142,13 @@ def test_layers_repeat_only_if_they_do_the_same(name, counts):
     plain = Stack(body).eval()
     check_stack(strop.compile(copy.deepcopy(plain)), plain)
     assert counts.repeats == repeats
+
+
+def test_layers_that_run_twice_repeat_twice(counts):
+    plain = Stack().eval()
+    plain.order = [*range(LAYERS)] * 2
+    check_stack(strop.compile(copy.deepcopy(plain)), plain)
+    assert counts.repeats == 9
 
 
 def test_what_changes_between_layers_is_seen():

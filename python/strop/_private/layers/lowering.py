@@ -10,7 +10,7 @@ from torch import Tensor, fx
 
 from strop._private.aot import Functional, functionalise
 from strop._private.layers.folding import folded
-from strop._private.layers.operands import layout_of
+from strop._private.layers.operands import is_tensor, layout_of
 from strop._private.layers.repeats import Body, Repeat, repeat_layer, repeat_of
 from strop._private.layers.template import current_modes
 from strop._private.layers.twins import require, unless_unlike
@@ -62,7 +62,7 @@ class _Outline:
                     self.inputs[node] = value
                     copies[node] = self.graph.node_copy(node)
             elif repeat_of(node):
-                operands = [x for x in node.all_input_nodes if x in copies and _is_tensor(x)]
+                operands = [x for x in node.all_input_nodes if x in copies and is_tensor(x)]
                 items = [x for x in node.users if any(y.op != "output" for y in x.users)]
                 items = items or list(node.users)[:1]  # Or it would be dropped.
                 number = next(_numbers)
@@ -78,10 +78,6 @@ class _Outline:
                 self.graph.output(tuple(copies[x] for x in self.results))
             elif not (node.all_input_nodes and repeat_of(node.all_input_nodes[0])):
                 copies[node] = self.graph.node_copy(node, copies.__getitem__)
-
-
-def _is_tensor(node: fx.Node) -> bool:
-    return isinstance(node.meta.get("example_value"), Tensor)
 
 
 class _Stitching:
@@ -121,7 +117,7 @@ class _Stitching:
             zip(operands, (self._nodes[x] for x in call.args[1]), strict=True)
         )
         args = fx.map_arg(
-            node.args, lambda x: given[x] if _is_tensor(x) else x.meta["example_value"]
+            node.args, lambda x: given[x] if is_tensor(x) else x.meta["example_value"]
         )
         require(
             all(isinstance(x, fx.Node | torch.SymInt | int) for x in args), "it takes a real number"

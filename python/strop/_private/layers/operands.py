@@ -43,6 +43,10 @@ def node_of(variable: Variable) -> fx.Node:
     return node
 
 
+def is_tensor(node: fx.Node) -> bool:
+    return isinstance(node.meta.get("example_value"), Tensor)
+
+
 def is_lazy(variable: Variable) -> bool:
     """`isinstance` would make it real, and so add guards."""
     return issubclass(type(variable), variables.LazyVariableTracker) and not variable.is_realized()

@@ -51,6 +51,7 @@ class Recording:
         self.nodes: list[fx.Node] = []
         self.touched: set[int] = set()  # The addresses of variables.
         self.loads: Counter[int] = Counter()  # How often each was an instruction's result.
+        self.generators: set[int] = set()  # Dynamo does not count their steps as writes.
         self.refusal: str | None = None
         self.misused: set[str] = set()  # The indices that it computed with.
         self.end = 0  # In the capture's list of mutations.
@@ -100,6 +101,7 @@ class Recording:
             yield
         self.loads.update(id(x.unwrap()) for x in self._loaded)
         self._touch(self._pushed, is_pushed=True)
+        self.generators = {id(x) for x in self._pushed if "GeneratorObject" in type(x).__name__}
 
     def _touch(self, found: list[Variable], is_pushed: bool) -> None:
         """An item that is itself a container can be read without being pushed."""

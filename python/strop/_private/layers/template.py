@@ -10,7 +10,14 @@ from torch._dynamo import variables
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from strop._private.layers import sources
-from strop._private.layers.operands import SEQUENCES, Operands, Variable, layout_of, node_of
+from strop._private.layers.operands import (
+    SEQUENCES,
+    Operands,
+    Variable,
+    is_tensor,
+    layout_of,
+    node_of,
+)
 from strop._private.layers.recording import IndexUse, Recording
 from strop._private.layers.repeats import Body, Repeat, repeat_layer
 from strop._private.layers.twins import Likeness, Path, TwinGuard, require
@@ -162,6 +169,7 @@ class Template:
         """`start` is where the layer's mutations begin in the capture's list."""
         recording, witness = self.call.recording, self.witness.recording
         require(recording.refusal is None, str(recording.refusal))
+        require(not recording.generators & witness.generators, "it draws from a generator")
         require(not recording.misused, "it computes with an index")
         require(_steps(witness.nodes) == _steps(recording.nodes), "the witness did other things")
         require(self.call.operands().key == self._operands.key, "it changes an argument")
@@ -203,6 +211,8 @@ class Template:
         self._find_members()
         seen = set(_read_by(witness.nodes))
         require(not seen & {*self._varying, *self._members}, "the witness read its tensors")
+        shared = {x for x in _read_by(recording.nodes) if x not in self._inside and is_tensor(x)}
+        require(shared <= {*seen, *self._varying, *self._members}, "it has a tensor from elsewhere")
         self._body = Body(fx.GraphModule({}, self._body_graph()), self.call.module, self.call.modes)
         for call in (self.witness, self.call):
             for node in call.recording.nodes:
@@ -312,6 +322,7 @@ class Template:
                 require(match.objects.get(id(old), old) is new, "sharing differs")
                 continue
             require(id(new) not in self.call.recording.touched, "the template touched its objects")
+            require(not any(x is new for x in match.objects.values()), "two objects are one")
             match.objects[id(old)] = new
             pending = _pending(self._tx, new)
             self._bind(own.described, Operands(pending.values(), pending), match)
@@ -326,7 +337,9 @@ class Template:
         for key, likeness in match.likenesses.items():
             own = self._own[key]
             own.guard = own.guard or sources.guard_twins(tx, own.witness, own.variable, self._names)
-            own.guard.keys.append(sources.place_of(tx, match.objects[key])[1])
+            if (place := sources.place_of(tx, match.objects[key])[1]) in own.guard.keys[2:]:
+                continue
+            own.guard.keys.append(place)
             for path, row in likeness.indices.items():
                 own.guard.indices.setdefault(path, row[:2]).append(row[2])
         moved: dict[Any, Any] = {}
@@ -372,5 +385,5 @@ def _steps(nodes: list[fx.Node]) -> list[Any]:
     return [
         (node.target, repr(fx.map_arg((node.args, node.kwargs), lambda _: None)))
         for node in nodes
-        if isinstance(node.meta.get("example_value"), torch.Tensor)
+        if is_tensor(node)
     ]

@@ -68,8 +68,8 @@ def _facts(x: Tensor) -> tuple[Any, ...]:
 class Likeness:
     """Walks a witness, a template and some others in step. Raises `UnlikeError` if they differ.
 
-    What the first two share, the others must share too. A number in which they differ is an
-    *index*, which the others are free to have their own of. Only attributes in `names` count.
+    What the first two share, the others must share too. A numeric attribute in which they
+    differ is an *index*, and the others may have their own. Only attributes in `names` count.
     """
 
     def __init__(
@@ -83,12 +83,12 @@ class Likeness:
         for column in list(zip(*self.members.values(), strict=True))[2:]:
             require(len(set(map(id, column))) == len(column), "two members are one")
 
-    def _visit(self, row: list[Any], path: Path) -> None:
+    def _visit(self, row: list[Any], path: Path, is_attribute: bool = False) -> None:
         witness, template = row[:2]
         kind: Any = type(template)
         require(all(type(x) is kind for x in row), "a type differs")
         if kind in _CONSTANTS:
-            if kind in (int, float) and witness != template:
+            if is_attribute and kind in (int, float) and witness != template:
                 self.indices[path] = row
             else:
                 same = list(map(repr, row)) if kind is float else row
@@ -117,16 +117,20 @@ class Likeness:
             return self._visit_tables(tables, path, None)
         require(builtin_base(kind) is object and kind.__dictoffset__, "an object has hidden state")
         tables = [object.__getattribute__(x, "__dict__") for x in row]
-        return self._visit_tables(tables, path, self._names)
+        return self._visit_tables(tables, path, self._names, are_attributes=True)
 
     def _visit_tables(
-        self, tables: list[dict[Any, Any]], path: Path, names: frozenset[str] | None
+        self,
+        tables: list[dict[Any, Any]],
+        path: Path,
+        names: frozenset[str] | None,
+        are_attributes: bool = False,
     ) -> None:
         keys = list(tables[1])
         require(all(list(table) == keys for table in tables), "the keys differ")
         for key in keys:
             if names is None or key in names:
-                self._visit([table[key] for table in tables], (*path, key))
+                self._visit([table[key] for table in tables], (*path, key), are_attributes)
 
 
 _guards: "weakref.WeakValueDictionary[str, TwinGuard]" = weakref.WeakValueDictionary()
