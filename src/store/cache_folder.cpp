@@ -20,7 +20,7 @@ bool is_private(const struct stat& facts) {
 }
 
 bool is_private_folder(const Path& path) {
-  struct stat facts {};
+  struct stat facts{};
   return lstat(path.c_str(), &facts) == 0 && S_ISDIR(facts.st_mode) && is_private(facts);
 }
 
@@ -42,7 +42,7 @@ class EntryFile : public File {
   explicit EntryFile(const Path& path) : File(File::open(path)) {}
 
   bool is_trusted() const {
-    struct stat facts {};
+    struct stat facts{};
     return fstat(descriptor_, &facts) == 0 && is_private(facts);
   }
 };
