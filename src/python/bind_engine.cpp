@@ -11,6 +11,7 @@
 #include "python/bindings.h"
 #include "python/calling.h"
 #include "python/exceptions.h"
+#include "python/fork_gate.h"
 #include "python/tensor_objects.h"
 #include "python/without_gil.h"
 #include "runtime/frame.h"
@@ -144,6 +145,7 @@ py::list run_executable(const std::shared_ptr<const Executable>& executable, Mod
   invocation->prepare(cache_in_use(own));
   {
     const WithoutGil released;
+    const ForkGate gate;
     invocation->run(!scopes.empty() && scopes.back().grows_caches);
   }
   count_engine_call(own);

@@ -6,6 +6,7 @@
 #include "kernels/random.h"
 #include "python/bindings.h"
 #include "python/calling.h"
+#include "python/fork_gate.h"
 #include "python/tensor_objects.h"
 
 namespace strop {
@@ -62,6 +63,7 @@ py::list run_trainable(const std::shared_ptr<const Trainable>& trainable, Module
   auto profile = cache.profile;
   {
     const py::gil_scoped_release release;
+    const ForkGate gate;
     values =
         run_with_gradients(trainable, std::move(values), std::move(fallback), std::move(profile));
   }

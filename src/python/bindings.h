@@ -10,6 +10,7 @@ void bind_capturing(pybind11::module_& module);
 void bind_engine(pybind11::module_& module);
 void bind_features(pybind11::module_& module);
 void bind_fingerprints(pybind11::module_& module);
+void bind_forks(pybind11::module_& module);
 void bind_tune(pybind11::module_& module);
 void bind_store(pybind11::module_& module);
 void bind_state(pybind11::module_& module);

@@ -7,6 +7,7 @@ PYBIND11_MODULE(_C, module) {
   strop::bind_engine(module);
   strop::bind_features(module);
   strop::bind_fingerprints(module);
+  strop::bind_forks(module);
   strop::bind_tune(module);
   strop::bind_store(module);
   strop::bind_state(module);

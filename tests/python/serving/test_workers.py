@@ -6,6 +6,7 @@ import os
 import re
 import signal
 import threading
+import time
 import traceback
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
+from torch._dynamo.guards import install_guard
+from torch._dynamo.source import LocalSource
 
 import strop
 from oracle import assert_same, check_call, eagerly, on_engine
@@ -122,6 +125,99 @@ def test_a_fork_waits_for_another_threads_capture(monkeypatch):
         assert capturing.wait(120)
         in_child(serve)
         assert_same(call.result(), eagerly(model, x))
+
+
+class Pause:
+    """Holds up one chosen thread wherever it is called."""
+
+    def __init__(self):
+        self.thread, self.reached, self.over = None, threading.Event(), threading.Event()
+
+    def __call__(self, *_):
+        if threading.get_ident() == self.thread:
+            self.reached.set()
+            assert self.over.wait(180)
+        return True
+
+    @torch.no_grad()
+    def during(self, call, *args):
+        self.thread = threading.get_ident()
+        return call(*args)
+
+
+class Broken(nn.Linear):
+    def forward(self, x):
+        y = super().forward(x)
+        torch._dynamo.graph_break()
+        return y + x
+
+
+@pytest.mark.parametrize(("kind", "calls"), [(nn.Linear, 1), (nn.Linear, 4), (Broken, 4)])
+def test_a_child_checks_guards_that_another_thread_was_checking(monkeypatch, kind, calls):
+    """Those that Dynamo checks, those of a shortcut, and those after a graph break."""
+    torch.compiler.reset()
+    pause, tighten, graphs = Pause(), _private.tighten_guards, []
+
+    def add_pause(builder, _):
+        builder.add_python_lambda_leaf_guard_to_root(
+            ["___pause()"], ["pause"], closure_vars={"___pause": pause}
+        )
+
+    def tighten_and_pause():
+        tighten()
+        graphs.append(None)
+        if len(graphs) == (2 if kind is Broken else 1):
+            install_guard(LocalSource("x" if kind is Broken else "args").make_guard(add_pause))
+
+    def serve():
+        captures = strop.explain(model).captures
+        for _ in range(4):
+            with on_engine(model):
+                assert torch.equal(model(x), expected)
+        assert strop.explain(model).captures == captures
+
+    monkeypatch.setattr(_private, "tighten_guards", tighten_and_pause)
+    model, x = strop.compile(kind(8, 8)), torch.randn(2, 8)
+    expected = [model(x) for _ in range(calls)][-1]
+    with ThreadPoolExecutor(1) as pool:
+        call = pool.submit(pause.during, model, x)
+        try:
+            assert pause.reached.wait(120)
+            in_child(serve)
+        finally:
+            pause.over.set()
+        assert torch.equal(call.result(), expected)
+
+
+@pytest.mark.parametrize("waits_for_fork", [False, True])
+def test_a_fork_waits_for_a_foreign_op_but_not_for_ever(waits_for_fork):
+    lock, pause = threading.Lock(), Pause()
+
+    @torch.library.custom_op(f"workers::locking_{waits_for_fork}", mutates_args=())
+    def locking(x: torch.Tensor) -> torch.Tensor:
+        if waits_for_fork:
+            pause()
+        with lock:
+            if threading.get_ident() == pause.thread:
+                pause.reached.set()
+                time.sleep(0.2)
+        return x + 1
+
+    class Locking(nn.Linear):
+        def forward(self, x):
+            return locking(super().forward(x))
+
+    locking.register_fake(torch.empty_like)
+    model, x = strop.compile(Locking(8, 8)), torch.randn(2, 8)
+    expected = check_call(model, x)
+    with ThreadPoolExecutor(1) as pool:
+        call = pool.submit(pause.during, model, x)
+        try:
+            assert pause.reached.wait(120)
+            in_child(lambda: check_call(model, x))
+        finally:
+            pause.over.set()
+        assert_same(call.result(), expected)
 
 
 @pytest.mark.parametrize("backend", ["onnxruntime", "openvino"])
