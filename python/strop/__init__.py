@@ -2,7 +2,7 @@
 
 from importlib import metadata as _metadata
 
-from strop import _moved, features
+from strop import _installation, _moved, features  # noqa: F401
 from strop._checkpoint import LoadError, LoadResult, load, save
 from strop._common.wrappers import register_wrapper, unwrap
 from strop._compiler import Report, compile, explain, restore

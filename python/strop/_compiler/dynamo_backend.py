@@ -18,6 +18,7 @@ from strop._compiler import (
     effects,
     encoder_padding,
     module_paths,
+    passed_inputs,
     training,
     undecomposed_ops,
 )
@@ -92,7 +93,7 @@ class DynamoBackend:
             _private.graph_break_reason(graph),
         )
         captures.add(capture)
-        passed_on, made = _take_out_passed_inputs(graph), self.made
+        passed_on, made = passed_inputs.take_out(graph), self.made
         made.aten = None
         run = self._runner(graph, inputs, capture)
 
@@ -107,7 +108,7 @@ class DynamoBackend:
 
         if made.is_wanted_stored:
             made.program = program
-        return _passing_on(run, passed_on)
+        return passed_inputs.passing_on(run, passed_on)
 
     def load(self, program: StoredProgram) -> Callable[..., Any]:
         executable = native.Executable(native.Graph.from_bytes(program.aten), True)
@@ -115,7 +116,7 @@ class DynamoBackend:
         captures.add(capture)
         graph = functools.cache(lambda: _private.with_layers_inlined(_private.unpack_graph(packed)))
         run = functools.partial(executable.run, capture.cache)
-        return _passing_on(_with_replay(run, graph, capture), program.passed_on)
+        return passed_inputs.passing_on(_with_replay(run, graph, capture), program.passed_on)
 
     def _runner(
         self, graph: fx.GraphModule, inputs: Sequence[Any], capture: Capture
@@ -201,34 +202,6 @@ class DynamoBackend:
             return functional.run(*args)
 
         return run_and_write
-
-
-def _take_out_passed_inputs(module: fx.GraphModule) -> dict[int, int]:
-    """Drops the results that are inputs after an idle cast. Gives which input each one was."""
-    graph = module.graph
-    inputs = {node: i for i, node in enumerate(graph.find_nodes(op="placeholder"))}
-    casts = [
-        x for x in graph.find_nodes(op="call_method") if _private.before_idle_casts(x) is not x
-    ]
-    for node in casts:
-        node.replace_all_uses_with(node.all_input_nodes[0])
-        graph.erase_node(node)
-    results: Any = graph.output_node().args[0]
-    passed = {i: inputs[x] for i, x in enumerate(results) if x in inputs}
-    graph.output_node().args = (tuple(x for x in results if x not in inputs),)
-    if casts or passed:
-        module.recompile()
-    return passed
-
-
-def _passing_on(run: Callable[..., Any], passed: dict[int, int]) -> Callable[..., Any]:
-    def call(*args: Any) -> list[Any]:
-        results = list(run(*args))
-        for place, index in passed.items():
-            results.insert(place, args[index])
-        return results
-
-    return call if passed else run
 
 
 class _Replay(fx.Interpreter):

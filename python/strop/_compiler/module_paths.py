@@ -12,12 +12,12 @@ from torch import fx, nn
 from strop import _private
 from strop._common.paths import joined
 
-QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
-_STEP = re.compile(rf"\.(\w+)|\[(\d+)\]|\[({QUOTED})\]|, ({QUOTED})\)")
+_QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+_STEP = re.compile(rf"\.(\w+)|\[(\d+)\]|\[({_QUOTED})\]|, ({_QUOTED})\)")
 _PLUMBING = {"self", "_modules", "_parameters", "_buffers", "__dict__", "args", "kwargs"}
 
 
-def unquoted(literal: str) -> str:
+def _unquoted(literal: str) -> str:
     try:
         return str(ast.literal_eval(literal))
     except (SyntaxError, ValueError):  # Not all of Dynamo's descriptions escape their names.
@@ -26,7 +26,7 @@ def unquoted(literal: str) -> str:
 
 def _steps(source: str) -> list[str]:
     found = _STEP.findall(source)
-    return [name or number or unquoted(key or attribute) for name, number, key, attribute in found]
+    return [name or number or _unquoted(key or attribute) for name, number, key, attribute in found]
 
 
 @functools.lru_cache(maxsize=256)

@@ -17,6 +17,7 @@ from strop._private.dynamo import *
 from strop._private.exporting import *
 from strop._private.guards import *
 from strop._private.layers import *
+from strop._private.names import *
 from strop._private.portable import *
 from strop._private.single_batches import *
 from strop._private.state import *

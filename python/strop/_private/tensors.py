@@ -14,6 +14,8 @@ from torch._ops import OpOverload
 from torch.autograd import forward_ad
 from torch.utils._pytree import tree_map
 
+dispatch_keys: Any = torch._C._dispatch_keys
+
 
 def tracks_tangents() -> bool:
     """Forward-mode derivatives ignore `no_grad`, and Dynamo has no guard for them."""

@@ -1,5 +1,6 @@
 """Captures in `STROP_CACHE_DIR`. `test_server.py` restarts a real process on them."""
 
+import functools
 import sys
 import types
 
@@ -8,6 +9,7 @@ import torch
 
 import strop
 from oracle import check_call
+from strop import _installation
 from strop._compiler.capturing import stored
 from strop._private.portable import facts
 
@@ -142,6 +144,20 @@ def test_another_torch_processor_or_strop_is_a_miss(start, monkeypatch):
             patch.setattr(owner, name, other)
             assert start() == (1, 0), name
     assert start() == (0, 1)
+
+
+def test_nothing_is_kept_once_strop_has_changed_under_the_process(start, monkeypatch, tmp_path):
+    names = {file.name for file in _installation._at_import}
+    assert {"recipe.py", "stored.py", "snapshot.py"} <= names
+    (source := tmp_path / "package" / "part.py").parent.mkdir()
+    source.write_text("old")
+    monkeypatch.setattr(_installation, "__file__", str(source))
+    monkeypatch.setattr(_installation, "_at_import", _installation._stamps())
+    assert _installation.loaded_files()[0] == b"old"
+    source.write_text("newer")
+    monkeypatch.setattr(stored, "_installation", functools.cache(stored._installation.__wrapped__))
+    assert (start(), start()) == ((1, 0), (1, 0))
+    assert not start.entries()
 
 
 def test_a_damaged_or_foreign_entry_is_a_miss_and_is_replaced(start):

@@ -15,7 +15,7 @@ from strop._common.snapshot import Snapshot
 from strop._compiler import undecomposed_ops
 from strop._compiler.capturing import stored
 from strop._compiler.capturing.policy import Call, History, Policy, current
-from strop._compiler.capturing.tracer import Tracer, is_of_mode, readable
+from strop._compiler.capturing.tracer import Tracer
 from strop._compiler.dynamo_backend import DynamoBackend
 from strop._native import native
 
@@ -74,8 +74,7 @@ class Handler(Tracer):
                     return again
             cache.count_eager(refusal)
             if not policy.may_capture and policy.on_miss is not None and not history.failures:
-                why = self.why_no_capture_fits
-                policy.on_miss(lambda: readable(min(why(frame), key=is_of_mode, default="")))
+                policy.on_miss(lambda: _private.readable(self._failing_guard(frame)))
             return None
         call = Call(frame, state, policy, history, cache.engine_calls > 0)
         if policy.in_background:
@@ -115,13 +114,14 @@ class Handler(Tracer):
                 modes.taken_on(),
                 _private.restoring_nothing(),
             ):
-                self._capture_snapshot(later, snapshot)
+                self._capture_snapshot(later)
 
         current.if_valid.append(lambda: background.submit(id(later.history), job))
         return "it was being captured in the background"
 
-    def _capture_snapshot(self, call: Call, snapshot: Snapshot) -> None:
-        frame, history = call.frame, call.history
+    def _capture_snapshot(self, call: Call) -> None:
+        frame, history, snapshot = call.frame, call.history, call.snapshot
+        assert snapshot is not None
         try:
             snapshot.finish()
             if (
@@ -155,9 +155,9 @@ class Handler(Tracer):
         if outcome := self._guarded_again(frame, call.state):
             return outcome
         sizes, guard = self._sizes_for(call)
-        module = policy.stored_for()
-        if module is not None and (
-            outcome := stored.load(frame, call.state, module, sizes, self._backend)
+        key = call.stored_key = policy.stored_key(frame)
+        if key is not None and (
+            outcome := stored.load(frame, call.state, key, sizes, self._backend)
         ):
             policy.loaded += 1
             history.has_brief = True

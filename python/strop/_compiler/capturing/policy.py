@@ -44,9 +44,10 @@ class Policy:
     captured: set[int] = field(default_factory=set)  # The addresses of code.
     streaks: dict[int, _Streak] = field(default_factory=dict)  # By the address of the code.
 
-    def stored_for(self) -> nn.Module | None:
-        """Its module, if its captures are kept on disk."""
-        return self.module() if stored.is_on() and not self.needs_whole_graphs else None
+    def stored_key(self, frame: _private.Frame) -> str | None:
+        """The key under which the frame's captures are kept on disk, if they are."""
+        module = None if self.needs_whole_graphs else self.module()
+        return None if module is None else stored.key_for(frame, module)
 
     def untraced_hooks(self) -> list[FunctionType]:
         module = self.module()
@@ -93,6 +94,7 @@ class Call:
     history: History
     has_run: bool  # The module has been on the engine before.
     snapshot: Snapshot | None = None  # If the frame is one.
+    stored_key: str | None = None  # Once it has been looked for on disk.
 
 
 class _Current(threading.local):

@@ -15,6 +15,7 @@ from torch import nn
 
 from strop import _private
 from strop._compiler.dynamo_backend import DynamoBackend, StoredProgram
+from strop._installation import loaded_files
 from strop._native import native
 
 _MOST_TRIED = 64
@@ -23,18 +24,21 @@ _log = logging.getLogger("strop.cache")
 
 
 @functools.cache
-def _installation() -> str:
-    package = Path(__file__).parents[1]
-    files = [*sorted(package.rglob("*.py")), Path(native.__file__)]
+def _installation() -> str | None:
+    if (contents := loaded_files()) is None:
+        _log.info("captures are not kept, because Strop's files changed after it was imported")
+        return None
     described = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
     processor = [x for x in described if x.startswith(("model", "flags", "Features", "CPU part"))]
-    contents = [file.read_bytes() for file in files]
     return _private.digest_of(*contents, sys.version, platform.machine(), processor)
 
 
-def _key(frame: _private.Frame, module: nn.Module) -> str:
+def key_for(frame: _private.Frame, module: nn.Module) -> str | None:
     """Guards decide whether an entry fits. This keeps apart those that they could not tell apart,
-    and those that are not worth trying."""
+    and those that are not worth trying. None if no captures are kept."""
+    is_on = _private.Recorder.is_available() and native.CacheFolder.of_user() is not None
+    if not is_on or _installation() is None:
+        return None
     group = torch.distributed
     ranks = (
         group.is_available()
@@ -51,10 +55,6 @@ def _key(frame: _private.Frame, module: nn.Module) -> str:
     )
 
 
-def is_on() -> bool:
-    return _private.Recorder.is_available() and native.CacheFolder.of_user() is not None
-
-
 @contextlib.contextmanager
 def unless_unportable(frame: _private.Frame) -> Iterator[None]:
     """Pickle fails in many ways, and the capture serves this process all the same."""
@@ -66,7 +66,7 @@ def unless_unportable(frame: _private.Frame) -> Iterator[None]:
 
 def store(
     frame: _private.Frame,
-    module: nn.Module,
+    key: str,
     sizes: _private.Sizes,
     recipe: _private.Recipe,
     recorder: _private.Recorder,
@@ -86,14 +86,14 @@ def store(
         recipe.state,
         recipe.answers,
     )
-    if not folder.write(_key(frame, module), variant, contents):
+    if not folder.write(key, variant, contents):
         raise _private.UnportableError("the folder is full, read-only or not private")
 
 
 def load(
     frame: _private.Frame,
     state: Any,
-    module: nn.Module,
+    key: str,
     sizes: _private.Sizes,
     backend: DynamoBackend,
 ) -> Any:
@@ -103,7 +103,7 @@ def load(
     """
     folder = native.CacheFolder.of_user()
     assert folder is not None
-    for name in folder.names(_key(frame, module))[:_MOST_TRIED]:
+    for name in folder.names(key)[:_MOST_TRIED]:
         if (contents := folder.read(name)) is None:
             continue
         try:

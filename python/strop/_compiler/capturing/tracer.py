@@ -11,7 +11,7 @@ from torch import Tensor
 
 from strop import _private
 from strop._common.snapshot import Snapshot
-from strop._compiler import module_paths, undecomposed_ops
+from strop._compiler import undecomposed_ops
 from strop._compiler.capturing import stored
 from strop._compiler.capturing.policy import Call, Policy
 from strop._compiler.dynamo_backend import DynamoBackend, Made
@@ -25,16 +25,19 @@ class Tracer(_private.FrameHandler):
         super().__init__(backend)
         self._backend = backend
 
+    def _failing_guard(self, frame: _private.Frame) -> str:
+        """Where calls alternate between modes, it is the capture in this call's mode that tells."""
+        return min(self.why_no_capture_fits(frame), key=_is_of_mode, default="")
+
     def _sizes_for(self, call: Call) -> tuple[_private.Sizes, str]:
         """Which sizes the call's capture is to have symbolic, and the guard that calls for one."""
         frame, history = call.frame, call.history
         is_first = not self.captures_of(frame.f_code)
-        # Where calls alternate between modes, it is the capture in this call's mode that tells.
-        guard = min(self.why_no_capture_fits(frame), key=is_of_mode, default="")
+        guard = self._failing_guard(frame)
         if counter := _INTEGER.fullmatch(guard):
             history.counters.append(counter[1])
         # A capture is quicker with fixed sizes. Once calls vary by more than a mode, all sizes may.
-        history.is_dynamic = not is_first and (history.is_dynamic or not is_of_mode(guard))
+        history.is_dynamic = not is_first and (history.is_dynamic or not _is_of_mode(guard))
         images = _image_sizes(frame.f_locals)
         history.images = images if is_first else history.images
         history.is_dynamic |= call.snapshot is not None and not images  # Nobody waits for it.
@@ -59,7 +62,9 @@ class Tracer(_private.FrameHandler):
         if outcome is not None and _private.was_captured(outcome):
             # Until this module has run the function, the captures that do not fit are others'.
             if not is_first and (call.has_run or id(frame.f_code) in policy.captured):
-                policy.note_recompile(frame.f_code, readable(guard), time.monotonic() - start)
+                policy.note_recompile(
+                    frame.f_code, _private.readable(guard), time.monotonic() - start
+                )
             policy.captured.add(id(frame.f_code))
             policy.traced += 1
         return outcome
@@ -82,7 +87,7 @@ class Tracer(_private.FrameHandler):
     ) -> Any:
         """Traces the call, or a stand-in for it, and stores the capture. None if it is not
         right for the call. With no `sizes`, it does so in the plainest way."""
-        policy, history, module = call.policy, call.history, call.policy.stored_for()
+        policy, history, key = call.policy, call.history, call.stored_key
         frame = call.frame if stand_in is None else _private.detached(call.frame, stand_in.names)
         snapshots = [x for x in (call.snapshot, stand_in) if x is not None]
         wrong: set[int] = set()
@@ -91,7 +96,7 @@ class Tracer(_private.FrameHandler):
             wrong.update(*(x.wrongly_copied(reached, identified) for x in snapshots))
 
         recorder = _private.Recorder(check_copies if snapshots else None)
-        made = self._backend.made = Made(module is not None)
+        made = self._backend.made = Made(key is not None)
         with contextlib.ExitStack() as stack:
             stack.callback(setattr, self._backend, "made", Made())
             stack.enter_context(undecomposed_ops.whole_recurrent_layers())
@@ -120,8 +125,8 @@ class Tracer(_private.FrameHandler):
         if is_captured and not made.trains:
             with stored.unless_unportable(frame):
                 recipe = recorder.finish(outcome)
-                if module is not None:
-                    stored.store(frame, module, sizes or "none", recipe, recorder, made.program())
+                if key is not None:
+                    stored.store(frame, key, sizes or "none", recipe, recorder, made.program())
         return outcome
 
 
@@ -139,10 +144,5 @@ def _image_sizes(names: Mapping[str, Any]) -> list[Any]:
     return [x.shape[1:] for x in given if type(x) is Tensor and not x.is_nested and x.dim() >= 4]
 
 
-def is_of_mode(guard: str) -> bool:
+def _is_of_mode(guard: str) -> bool:
     return _MODE.search(guard) is not None
-
-
-def readable(guard: str) -> str:
-    member = rf"\._(?:modules|parameters|buffers)\[({module_paths.QUOTED})\]"
-    return re.sub(member, lambda found: f".{module_paths.unquoted(found[1])}", guard)

@@ -1,7 +1,6 @@
 """Steps in where Dynamo calls a module, to trace a layer or to repeat one."""
 
 import contextlib
-import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,6 +16,7 @@ from strop._private.layers.operands import Variable
 from strop._private.layers.recording import Recording
 from strop._private.layers.template import Template, Witness, current_modes, written_so_far
 from strop._private.layers.twins import UnlikeError, unless_unlike
+from strop._private.names import readable
 
 FEWEST_LAYERS = 4
 _MOST_REFUSALS = 4
@@ -104,11 +104,6 @@ def _other_effects(output: Any) -> tuple[Any, ...]:
     return len(output.random_calls), len(output.side_effects.tensor_hooks), current_modes()
 
 
-def _stack_name(layer: Variable) -> str:
-    member = r"\._(?:modules|parameters|buffers)\[(['\"])([^'\"\]]+)\1\]"
-    return re.sub(member, r".\2", layer.get_nn_module_stack_source().name)
-
-
 def _nodes_after(graph: fx.Graph, last: fx.Node | None) -> list[fx.Node]:
     nodes = list(graph.nodes)
     return [
@@ -135,9 +130,8 @@ def repeating_layers() -> Iterator[None]:
         trace = trace_of(tx.output)
         if (family := trace.family_of(tx, layer)) is None:
             return call_module(layer, tx, args, kwargs)
-        given = Witness(
-            [layer, *args, *kwargs.values()], tuple(kwargs), current_modes(), _stack_name(layer)
-        )
+        name = readable(layer.get_nn_module_stack_source().name)
+        given = Witness([layer, *args, *kwargs.values()], tuple(kwargs), current_modes(), name)
         return trace.call(tx, family, given, lambda: call_module(layer, tx, args, kwargs))
 
     def note_effect(effects: SideEffects, variable: Variable) -> bool:

@@ -14,6 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch._dynamo.exc import Unsupported
 
+from strop._private.tensors import dispatch_keys
+
 Path = tuple[Any, ...]
 
 _CONSTANTS = {bool, int, float, str, bytes, type(None), torch.dtype, torch.device, torch.Size}
@@ -25,7 +27,6 @@ _FIELDS = {
 }
 _HEAP_TYPE = 1 << 9
 _TABLES = {dict, OrderedDict}
-_keys_of: Any = torch._C._dispatch_keys
 
 
 class UnlikeError(Exception):
@@ -62,7 +63,7 @@ def builtin_base(kind: Any) -> Any:
 
 
 def _facts(x: Tensor) -> tuple[Any, ...]:
-    return x.shape, x.stride(), x.dtype, x.requires_grad, x.device, _keys_of(x)
+    return x.shape, x.stride(), x.dtype, x.requires_grad, x.device, dispatch_keys(x)
 
 
 class Likeness:

@@ -16,12 +16,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from strop._private.tensors import dispatch_keys
+
 _ADDRESS = re.compile(r"0x[0-9a-f]+")
 _PLAIN = {bool, int, float, complex, str, bytes, type(None)}
 _CALLED = (FunctionType, property, staticmethod, classmethod)
-_keys_of: Any = torch._C._dispatch_keys
 _Key: Any = torch._C.DispatchKey
-_OF_MODE = _keys_of(torch.empty(0)) - torch._C.DispatchKeySet(_Key.CPU)
+_OF_MODE = dispatch_keys(torch.empty(0)) - torch._C.DispatchKeySet(_Key.CPU)
 
 # Dynamo's kinds of guard, by what they ask. Those of the first set are told the answer.
 _TOLD = {
@@ -167,7 +168,7 @@ def fact_of(guard: str, value: Any, keywords: Mapping[str, Any]) -> Any:
         return value is None
     if guard == "TENSOR_MATCH" and type(value) in (Tensor, torch.nn.Parameter):
         marks = [name for name in vars(value) if name.endswith("_indices")]
-        keys = (_keys_of(value) | _OF_MODE).raw_repr()
+        keys = (dispatch_keys(value) | _OF_MODE).raw_repr()
         return (
             type(value).__name__,
             str(value.dtype),
