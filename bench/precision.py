@@ -6,7 +6,6 @@ measured. Contestants take turns in one process; the error is that of the normal
 
 import argparse
 import copy
-import os
 import pydoc_data.topics
 import random
 import re
@@ -56,7 +55,6 @@ def batches(size: int, count: int) -> list[tuple[Tensor, Tensor]]:
 
 def onnx_runtime(model: nn.Module, folder: Path) -> dict[str, tuple[Call, int]]:
     """By its makers' recipe for transformers: fuse, and then quantise dynamically."""
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnx
     import onnxruntime
     from onnxruntime.quantization import quantize_dynamic

@@ -4,6 +4,7 @@ import argparse
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
+from importlib import metadata
 from pathlib import Path
 
 import torch
@@ -19,12 +20,19 @@ def markdown(columns: Sequence[str], rows: Rows) -> str:
 
 
 class Sheet:
-    """Parses the command line, to which it adds `--json`."""
+    """Parses the command line, to which it adds `--json`. It also records the versions of
+    `libraries`."""
 
-    def __init__(self, parser: argparse.ArgumentParser) -> None:
+    def __init__(self, parser: argparse.ArgumentParser, libraries: Sequence[str] = ()) -> None:
         parser.add_argument("--json", type=Path, metavar="FILE", help="also write the tables here")
         self.options = parser.parse_args()
         self._tables: list[dict[str, object]] = []
+        self._leads: list[dict[str, object]] = []
+        self._libraries = libraries
+
+    def note_lead(self, workload: str, dtype: str, peer: str, ratio: float) -> None:
+        """For the README's chart. It is written with the next table."""
+        self._leads.append({"workload": workload, "dtype": dtype, "peer": peer, "ratio": ratio})
 
     def add(self, columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
         rows = list(rows)
@@ -32,6 +40,8 @@ class Sheet:
         self._tables.append({"columns": columns, "rows": rows})
         if self.options.json:
             machine = asdict(Machine.describe(torch.get_num_threads()))
+            machine["versions"] |= {name: metadata.version(name) for name in self._libraries}
             self.options.json.write_text(
-                json.dumps({"machine": machine, "tables": self._tables}) + "\n"
+                json.dumps({"machine": machine, "tables": self._tables, "leads": self._leads})
+                + "\n"
             )
