@@ -30,24 +30,27 @@ void spin_until(const Ready& ready) {
   }
 }
 
+int64_t share_start(int64_t tasks, int64_t members, int64_t member) {
+  return (tasks * member + members - 1) / members;
+}
+
 }  // namespace
 
 /// Where the leader posts loops. It never waits for a member that has not joined the current loop,
 /// so a member without a core slows nothing down.
 class Team::Board {
  public:
-  using Body = FunctionRef<void(int64_t, const Team&)>;
+  Board(std::byte* scratch, int64_t stride) : scratch_(scratch), stride_(stride) {}
 
-  Board(int size, std::byte* scratch, int64_t stride)
-      : size_(size), scratch_(scratch), stride_(stride) {}
-
-  void lead(int64_t tasks, const Body& body) {
+  void lead(int64_t tasks, int members, const Body& body) {
     body_ = &body;
     tasks_ = tasks;
-    for (int i = 0; i < size_; ++i) shares_[i].next.store(start(i), std::memory_order_relaxed);
-    epoch_.fetch_add(1);
-    work(0);
-    epoch_.fetch_add(1);
+    for (int i = 0; i < members; ++i)
+      shares_[i].next.store(share_start(tasks, members, i), std::memory_order_relaxed);
+    const int64_t closed = epoch_.load(std::memory_order_relaxed) + kEpochStep;
+    epoch_.store(closed + members);
+    work(0, members);
+    epoch_.store(closed);
     spin_until([&] { return busy_.load() == 0; });
     if (failed_.load(std::memory_order_relaxed)) {
       failed_.store(false);
@@ -60,9 +63,10 @@ class Team::Board {
       const int64_t last = seen;
       spin_until([&] { return (seen = epoch_.load(std::memory_order_acquire)) != last; });
       if (seen == kDismissed) return;
-      if (seen % 2 == 0) continue;
+      const auto members = static_cast<int>(seen % kEpochStep);
+      if (member >= members) continue;
       busy_.fetch_add(1);
-      if (epoch_.load() == seen) work(member);
+      if (epoch_.load() == seen) work(member, members);
       busy_.fetch_sub(1);
     }
   }
@@ -77,15 +81,15 @@ class Team::Board {
 
  private:
   static constexpr int64_t kDismissed = -1;
+  static constexpr int64_t kEpochStep = kMaxSize + 1;
 
-  int64_t start(int member) const { return (tasks_ * member + size_ - 1) / size_; }
-
-  void work(int member) noexcept {
-    const Team alone(scratch_ + member * stride_);
+  void work(int member, int members) noexcept {
+    Team alone(scratch_ + member * stride_);
+    alone.index_ = member;
     try {
-      for (int i = 0; i < size_; ++i) {
-        const int owner = (member + i) % size_;
-        const int64_t end = start(owner + 1);
+      for (int i = 0; i < members; ++i) {
+        const int owner = (member + i) % members;
+        const int64_t end = share_start(tasks_, members, owner + 1);
         std::atomic<int64_t>& next = shares_[owner].next;
         while (next.load(std::memory_order_relaxed) < end) {
           const int64_t task = next.fetch_add(1, std::memory_order_relaxed);
@@ -101,12 +105,12 @@ class Team::Board {
     std::atomic<int64_t> next;
   };
 
-  alignas(kAlignment) std::atomic<int64_t> epoch_{0};  // Odd while a loop is open.
+  // The loops so far, in steps, plus the members of the one that is open.
+  alignas(kAlignment) std::atomic<int64_t> epoch_{0};
   std::atomic<int> busy_{0};
   std::atomic<bool> failed_{false};
   const Body* body_ = nullptr;
   int64_t tasks_ = 0;
-  int size_;
   std::byte* scratch_;
   int64_t stride_;
   std::exception_ptr error_;
@@ -118,7 +122,7 @@ void Team::gather(ThreadPool& pool, int size, std::byte* scratch, int64_t stride
   Team team(scratch);
   if (size <= 1) return work(team);
   team.size_ = std::min(size, kMaxSize);
-  Board board(team.size_, scratch, stride);
+  Board board(scratch, stride);
   team.board_ = &board;
   std::exception_ptr error;
   pool.launch(team.size_, [&](int member) {
@@ -148,10 +152,21 @@ void Team::with_scratch(std::byte* scratch, int64_t stride,
   board_->swap_scratch(scratch, stride);
 }
 
-void Team::parallel_for(int64_t tasks, FunctionRef<void(int64_t, const Team&)> body) const {
-  if (board_ != nullptr && tasks > 1) return board_->lead(tasks, body);
+Team Team::rehearsing(int size, std::byte* scratch, int& owner) {
+  Team team(scratch);
+  team.size_ = size;
+  team.owner_ = &owner;
+  return team;
+}
+
+void Team::parallel_for(int64_t tasks, int64_t members, Body body) const {
+  members = std::min({members, tasks, int64_t{size_}});
+  if (board_ != nullptr && members > 1) return board_->lead(tasks, static_cast<int>(members), body);
   const Team alone(scratch_);
-  for (int64_t task = 0; task < tasks; ++task) body(task, alone);
+  for (int64_t task = 0; task < tasks; ++task) {
+    if (owner_ != nullptr) *owner_ = static_cast<int>(task * members / tasks);
+    body(task, alone);
+  }
 }
 
 }  // namespace strop

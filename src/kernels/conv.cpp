@@ -1,11 +1,13 @@
 #include "kernels/conv.h"
 
 #include "base/layout.h"
+#include "kernels/division.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/conv.cpp"
 #include <hwy/foreach_target.h>
 // Per-target headers come after foreach_target.h.
+#include "kernels/finish-inl.h"
 #include "kernels/tile-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -16,77 +18,124 @@ void pack(Matrix matrix, int64_t depth, int64_t cols, float* packed) {
   pack_panels(matrix, depth, cols, packed);
 }
 
-/// Computes `area` of one group: pixels by filters of that group.
-void convolve_area(const Convolution& conv, int64_t group, Rectangle area, const float* in,
-                   const float* packed, float* out, Finished finished) {
-  const Window& w = conv.window;
-  const int64_t filters = conv.filters / conv.groups;
+template <int64_t kRows, int64_t kVectors>
+HWY_NOINLINE void multiply_and_finish(const Tile& tile, const float* panel,
+                                      const FloatTarget& target) {
+  with_sums<kRows, kVectors>(tile, panel, target);
+}
+
+template <int64_t kRows>
+constexpr std::array kByWidth{multiply_and_finish<kRows, 1>, multiply_and_finish<kRows, 2>,
+                              multiply_and_finish<kRows, 3>};
+
+constexpr int64_t kMostPixels = 256;
+
+int64_t panels_of(const Convolution& conv) {
+  return ceil_div(conv.filters / conv.groups, kPanelWidth);
+}
+
+/// The operands of a run of pixels.
+struct Strip {
+  const Convolution& conv;
+  const float* in;
+  int64_t skipped;
+  const float* packed;
+  const Finish& finish;
+};
+
+/// The pixels' windows stay in the cache while the panels pass. The columns of `area` count the
+/// panels of all the groups.
+void convolve_block(const Strip& strip, Rectangle area, float* out) {
+  const Convolution& conv = strip.conv;
+  const int64_t own = conv.filters / conv.groups;
   const int64_t depth = conv.depth();
-  const float* panels = packed + group * packed_floats(depth, filters);
-  const float* image = in + group * (w.channels / conv.groups);
+  const int64_t panels = panels_of(conv);
   const int64_t tiles = ceil_div(area.rows, kTileRows);
+  const int64_t height = area.rows / tiles;
+  const int64_t taller = area.rows % tiles;
+  const bool is_cached = depth * conv.filters <= (32 << 10);
+  int64_t starts[kMostPixels + kTileRows];
+  conv.locate(area.row, area.rows, starts);
+  std::fill_n(starts + area.rows, kTileRows, starts[area.rows - 1]);
 
   Tile tile;
   tile.runs = conv.runs;
   tile.depth = conv.run_length;
-  for_panels(filters, [&](int64_t col, int64_t width) HWY_ATTR {
-    if (col < area.col || col >= area.col + area.cols) return;
-    const int64_t cols = std::min(width, filters - col);
+  FloatTarget target{strip.finish, conv.filters};
+  int64_t reported = -1;
+  for (int64_t index = area.col; index < area.col + area.cols; ++index) {
+    const int64_t group = index / panels;
+    const int64_t col = panel_start(index % panels, own);
+    const int64_t width = next_panel_width(own - col);
+    const float* panel = strip.packed + group * packed_floats(depth, own) + col * depth;
+    const int64_t channel = group * (conv.window.channels / conv.groups) - strip.skipped;
+    target.area.col = group * own + col;
+    target.area.cols = std::min(width, own - col);
     // The tiles of this panel share the fetching of the next.
-    tile.ahead_step = col + width < filters ? width * 4 / tiles : 0;
-    int64_t x = area.row % w.x.out;
-    int64_t line = area.row / w.x.out;
-    const auto line_start = [&] {
-      return image + (line / w.y.out * w.y.in + line % w.y.out * w.y.stride) * w.x.in * w.channels;
-    };
-    const float* start = line_start();
-    for (int64_t r = 0; r < area.rows; r += kTileRows) {
-      for (int64_t i = 0; i < kTileRows; ++i) {
-        tile.rows[i] = start + x * w.x.stride * w.channels;
-        if (r + i + 1 < area.rows && ++x == w.x.out) {
-          x = 0;
-          ++line;
-          start = line_start();
-        }
-      }
-      tile.ahead = panels + (col + width) * depth + r / kTileRows * tile.ahead_step * depth / 4;
-      multiply(tile, panels + col * depth, width,
-               out + (area.row + r) * conv.filters + group * filters + col, conv.filters,
-               area.rows - r, cols);
+    tile.ahead_step = is_cached ? 0 : ceil_div(4 * width, tiles);
+    for (int64_t t = 0, r = 0; t < tiles; ++t, r += target.area.rows) {
+      for (int64_t i = 0; i < kTileRows; ++i) tile.rows[i] = strip.in + (starts[r + i] + channel);
+      tile.ahead = is_cached ? panel : panel + width * depth + t * width * depth / tiles;
+      target.area.row = area.row + r;
+      target.area.rows = height + (t < taller ? 1 : 0);
+      target.out = out + r * conv.filters + target.area.col;
+      const auto& by_width =
+          target.area.rows == kTileRows ? kByWidth<kTileRows> : kByWidth<kTileRows - 1>;
+      by_width[width / kLanes - 1](tile, panel, target);
     }
-    finished({area.row, area.rows, group * filters + col, cols});
-  });
+    if (!strip.finish.rest) continue;
+    if (reported < 0) reported = target.area.col;
+    const int64_t done = target.area.col + target.area.cols - reported;
+    if (done * area.rows < 2048 && index + 1 < area.col + area.cols) continue;
+    (*strip.finish.rest)({area.row, area.rows, reported, done}, out + reported, conv.filters);
+    reported += done;
+  }
+}
+
+/// `out` is where the area's first pixel goes.
+void convolve_area(const Strip& strip, Rectangle area, float* out) {
+  // Filters that stay in the second-level cache cost little to read again.
+  const Convolution& conv = strip.conv;
+  const int64_t depth = conv.depth();
+  const bool is_small = depth * area.cols * kPanelWidth <= (48 << 10);
+  const int64_t per_pixel = std::max<int64_t>(std::min(depth, 4 * conv.window.channels), 1);
+  const int64_t most =
+      is_small ? 32 : std::clamp<int64_t>((96 << 10) / per_pixel / 8 * 8, 56, kMostPixels);
+  const int64_t tiles = ceil_div(area.rows, kTileRows);
+  const int64_t blocks = ceil_div(tiles, most / kTileRows);
+  for (int64_t i = 0, row = 0; i < blocks; ++i) {
+    const int64_t end = area.rows * (tiles * (i + 1) / blocks) / tiles;
+    convolve_block(strip, {area.row + row, end - row, area.col, area.cols},
+                   out + row * conv.filters);
+    row = end;
+  }
+}
+
+void convolve_pixels(const Convolution& conv, int64_t first, int64_t count, const float* in,
+                     int64_t skipped, const float* packed, float* out, const Finish& finish) {
+  convolve_area({conv, in, skipped, packed, finish},
+                {first, count, 0, conv.groups * panels_of(conv)}, out);
 }
 
 void convolve(const Convolution& conv, const float* in, const float* packed, float* out,
-              Finished finished, const Team& team) {
-  const int64_t pixels = conv.window.pixels();
-  const int64_t filters = conv.filters / conv.groups;
-  const int64_t depth = conv.depth();
-  if (pixels == 0 || filters == 0) return;
-  const int64_t threads =
-      team.worth(static_cast<double>(pixels * conv.filters) * static_cast<double>(depth) / kLanes);
-  // A task is a block of pixels, whose patch of the image stays in cache while the panels pass.
-  // Where the filters outweigh the image, the threads share the filters out instead.
+              const Finish& finish, const Team& team) {
+  const Window& w = conv.window;
+  const int64_t pixels = w.pixels();
+  if (pixels == 0 || conv.filters == 0) return;
   const int64_t tiles = ceil_div(pixels, kTileRows);
-  const bool by_filter =
-      filters * depth > pixels * conv.window.channels && filters >= 2 * kPanelWidth;
-  const int64_t across = by_filter && threads > 1 ? std::min(threads, filters / kPanelWidth) : 1;
-  const int64_t down = std::min(round_up(ceil_div(pixels, 256), ceil_div(threads, across)), tiles);
-  const auto task = [&](int64_t index, const Team&) HWY_ATTR {
-    const int64_t i = index / conv.groups % down;
-    const int64_t j = index / conv.groups / down;
-    const int64_t row = tiles * i / down * kTileRows;
-    // A panel belongs to the task in whose share it starts; shift the shares by half a panel.
-    const auto edge = [&](int64_t at) {
-      return at == across ? filters : filters * at / across - kPanelWidth / 2;
-    };
-    const Rectangle area{row, std::min(tiles * (i + 1) / down * kTileRows, pixels) - row, edge(j),
-                         edge(j + 1) - edge(j)};
-    convolve_area(conv, index % conv.groups, area, in, packed, out, finished);
-  };
-  const Team alone;
-  (threads > 1 ? team : alone).parallel_for(conv.groups * down * across, task);
+  const auto weights = static_cast<double>(conv.depth() * conv.filters);
+  const Division::Problem problem{
+      .tiles = tiles,
+      .panels = conv.groups * panels_of(conv),
+      .image_bytes = 4.0 * static_cast<double>(pixels * w.channels),
+      .filter_bytes = 4 * weights,
+      .cycles = static_cast<double>(pixels) * weights / (2 * kLanes)};
+  Division(problem, team).run(team, [&](const Rectangle& area, const Team&) HWY_ATTR {
+    const int64_t row = pixels * area.row / tiles;
+    const int64_t end = pixels * (area.row + area.rows) / tiles;
+    convolve_area({conv, in, 0, packed, finish}, {row, end - row, area.col, area.cols},
+                  out + row * conv.filters);
+  });
 }
 
 }  // namespace
@@ -98,6 +147,7 @@ namespace strop::kernels {
 
 HWY_EXPORT(pack);
 HWY_EXPORT(convolve);
+HWY_EXPORT(convolve_pixels);
 
 int64_t packed_floats(int64_t depth, int64_t cols) { return depth * round_up(cols, 16); }
 
@@ -117,9 +167,28 @@ Convolution::Convolution(const Window& window, int64_t filters, int64_t groups)
   }
 }
 
-void Convolution::run(const float* in, const float* packed, float* out, Finished finished,
+void Convolution::locate(int64_t first, int64_t count, int64_t* starts) const {
+  const Window& w = window;
+  const int64_t step = w.x.stride * w.channels;
+  int64_t x = first % w.x.out;
+  for (int64_t line = first / w.x.out; count > 0; ++line, x = 0) {
+    const int64_t start =
+        (line / w.y.out * w.y.in + line % w.y.out * w.y.stride) * w.x.in * w.channels + x * step;
+    const int64_t here = std::min(count, w.x.out - x);
+    for (int64_t i = 0; i < here; ++i) starts[i] = start + i * step;
+    starts += here;
+    count -= here;
+  }
+}
+
+void Convolution::run(const float* in, const float* packed, float* out, const Finish& finish,
                       const Team& team) const {
-  HWY_DYNAMIC_DISPATCH(convolve)(*this, in, packed, out, finished, team);
+  HWY_DYNAMIC_DISPATCH(convolve)(*this, in, packed, out, finish, team);
+}
+
+void Convolution::run_pixels(int64_t first, int64_t count, const float* in, int64_t skipped,
+                             const float* packed, float* out, const Finish& finish) const {
+  HWY_DYNAMIC_DISPATCH(convolve_pixels)(*this, first, count, in, skipped, packed, out, finish);
 }
 
 }  // namespace strop::kernels

@@ -30,6 +30,12 @@ HWY_INLINE int64_t next_panel_width(int64_t left) {
   return kLanes * (vectors == 4 ? 2 : std::min(vectors, kPanelVectors));
 }
 
+/// The first column of a panel, of those that `cols` columns make.
+HWY_INLINE int64_t panel_start(int64_t index, int64_t cols) {
+  const bool is_short_last = index > 0 && ceil_div(cols, kLanes) == index * kPanelVectors + 1;
+  return index * kPanelWidth - (is_short_last ? kLanes : 0);
+}
+
 /// Calls `body(col, width)` for each panel of `cols` columns. Packed, a panel starts at
 /// `col * depth` and holds `depth` rows of `width` floats.
 template <class Body>
@@ -98,16 +104,17 @@ struct Widening {
   float* to;
 };
 
-/// With `kPacks`, the panel is read from `source`, and is packed on the way.
-template <int64_t kVectors, bool kPacks = false, class Panel, class T = float>
-HWY_NOINLINE void multiply_vectors(const Tile& tile, Panel* panel, float* out, int64_t stride,
-                                   const float* source = nullptr, int64_t source_stride = 0,
-                                   Widening<T> widening = {}) {
+/// Gives `take` the sums of the first `kRows` rows, in registers. With `kPacks`, the panel is read
+/// from `source`, and is packed on the way.
+template <int64_t kRows, int64_t kVectors, bool kPacks = false, class Panel, class T = float>
+HWY_INLINE void with_sums(const Tile& tile, Panel* panel, const auto& take,
+                          const float* source = nullptr, int64_t source_stride = 0,
+                          Widening<T> widening = {}) {
   [[maybe_unused]] int64_t widened = 0;
-  V sums[kTileRows][kVectors];
-  const float* rows[kTileRows];
+  V sums[kRows][kVectors];
+  const float* rows[kRows];
 #pragma GCC unroll 8
-  for (int64_t r = 0; r < kTileRows; ++r) {
+  for (int64_t r = 0; r < kRows; ++r) {
     rows[r] = tile.rows[r];
 #pragma GCC unroll 3
     for (int64_t v = 0; v < kVectors; ++v) sums[r][v] = zero();
@@ -134,7 +141,7 @@ HWY_NOINLINE void multiply_vectors(const Tile& tile, Panel* panel, float* out, i
       if constexpr (kPacks) store(columns[v], panel + v * kLanes);
     }
 #pragma GCC unroll 8
-    for (int64_t r = 0; r < kTileRows; ++r) {
+    for (int64_t r = 0; r < kRows; ++r) {
       const V factor = splat(rows[r][at]);
 #pragma GCC unroll 3
       for (int64_t v = 0; v < kVectors; ++v)
@@ -149,7 +156,7 @@ HWY_NOINLINE void multiply_vectors(const Tile& tile, Panel* panel, float* out, i
     // but only if the address has no index, so the compiler is kept from making one.
     if (kVectors == 1 && step == 1 && ahead_step <= 32) {
       constexpr int64_t kUnrolled = 8;
-      for (int64_t r = 0; r < kTileRows; ++r) rows[r] = tile.rows[r] + at;
+      for (int64_t r = 0; r < kRows; ++r) rows[r] = tile.rows[r] + at;
       for (at = 0; end - panel >= kUnrolled * kLanes;) {
 #pragma GCC unroll 8
         for (int64_t k = 0; k < kUnrolled; ++k) {
@@ -180,17 +187,27 @@ HWY_NOINLINE void multiply_vectors(const Tile& tile, Panel* panel, float* out, i
       add(at);
     }
   }
-  const bool accumulate = tile.accumulate;
-#pragma GCC unroll 8
-  for (int64_t r = 0; r < kTileRows; ++r) {
-#pragma GCC unroll 3
-    for (int64_t v = 0; v < kVectors; ++v) {
-      float* to = out + r * stride + v * kLanes;
-      store(accumulate ? hn::Add(sums[r][v], load(to)) : sums[r][v], to);
-    }
-  }
+  take(sums);
   if constexpr (Short<T>)
     copy_floats(widening.from + widened, kTileRows * tile.depth - widened, widening.to + widened);
+}
+
+template <int64_t kVectors, bool kPacks = false, class Panel, class T = float>
+HWY_NOINLINE void multiply_vectors(const Tile& tile, Panel* panel, float* out, int64_t stride,
+                                   const float* source = nullptr, int64_t source_stride = 0,
+                                   Widening<T> widening = {}) {
+  const auto put = [&](const auto& sums) __attribute__((always_inline)) HWY_ATTR {
+    const bool accumulate = tile.accumulate;
+#pragma GCC unroll 8
+    for (int64_t r = 0; r < kTileRows; ++r) {
+#pragma GCC unroll 3
+      for (int64_t v = 0; v < kVectors; ++v) {
+        float* to = out + r * stride + v * kLanes;
+        store(accumulate ? hn::Add(sums[r][v], load(to)) : sums[r][v], to);
+      }
+    }
+  };
+  with_sums<kTileRows, kVectors, kPacks>(tile, panel, put, source, source_stride, widening);
 }
 
 /// Writes all kTileRows x `width` results.

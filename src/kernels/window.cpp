@@ -15,8 +15,7 @@ namespace {
 template <int64_t kCount>
 using Count = std::integral_constant<int64_t, kCount>;
 
-/// Folds every window of one row of the result: `step(total, value, offset of the tap's filter,
-/// n)`.
+/// Folds every window of one row of the result: `step(total, value)`.
 template <class Step, class Finish>
 HWY_INLINE void fold_row(const Window w, int64_t line, const float* in, float* out, float start,
                          const Step& step, const Finish& finish) {
@@ -34,11 +33,10 @@ HWY_INLINE void fold_row(const Window w, int64_t line, const float* in, float* o
       for (int64_t kx = across.begin; kx < across.end; ++kx) {
         const float* from =
             image + (w.y.position(oy, ky) * w.x.in + w.x.position(ox, kx)) * w.channels + c;
-        const int64_t tap = (ky * w.x.size + kx) * w.channels + c;
 #pragma GCC unroll 8
         for (int64_t i = 0; i < kCount; ++i) {
           const int64_t at = i / pixels.value * kLanes;
-          totals[i] = step(totals[i], load(from + i % pixels.value * apart + at, n), tap + at, n);
+          totals[i] = step(totals[i], load(from + i % pixels.value * apart + at, n));
         }
       }
     }
@@ -57,7 +55,7 @@ HWY_INLINE void fold_row(const Window w, int64_t line, const float* in, float* o
       fold(ox, across, pixels, c, kLanes, vectors);
     for (; c < w.channels; c += kLanes) fold(ox, across, pixels, c, w.channels - c, Count<1>());
   };
-  // Neighbours whose windows are whole share the loading of each tap's filter.
+  // Neighbours whose windows are whole are folded side by side.
   constexpr int64_t kShared = 4;
   for (int64_t ox = 0; ox < w.x.out;) {
     const Taps across(w.x, ox);
@@ -71,26 +69,17 @@ HWY_INLINE void fold_row(const Window w, int64_t line, const float* in, float* o
   }
 }
 
-void depthwise_row(const Window& w, int64_t line, const float* in, const float* filters,
-                   float* out) {
-  fold_row(
-      w, line, in, out, 0,
-      [=](V total, V x, int64_t tap, int64_t n)
-          HWY_ATTR { return hn::MulAdd(x, load(filters + tap, n), total); },
-      [](V total, int64_t, int64_t, Taps, Taps) HWY_ATTR { return total; });
-}
-
 void max_row(const Window& w, int64_t line, const float* in, float* out) {
   fold_row(
       w, line, in, out, -kInfinity,
-      [](V total, V x, int64_t, int64_t) HWY_ATTR { return maximum(total, x); },
+      [](V total, V x) HWY_ATTR { return maximum(total, x); },
       [](V total, int64_t, int64_t, Taps, Taps) HWY_ATTR { return total; });
 }
 
 void average_row(const Window& w, bool count_padding, int64_t line, const float* in, float* out) {
   fold_row(
       w, line, in, out, 0,
-      [](V total, V x, int64_t, int64_t) HWY_ATTR { return hn::Add(total, x); },
+      [](V total, V x) HWY_ATTR { return hn::Add(total, x); },
       [&](V total, int64_t oy, int64_t ox, Taps down, Taps across) HWY_ATTR {
         return hn::Div(total, splat(static_cast<float>(down.averaged(w.y, oy, count_padding) *
                                                        across.averaged(w.x, ox, count_padding))));
@@ -104,17 +93,8 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace strop::kernels {
 
-HWY_EXPORT(depthwise_row);
 HWY_EXPORT(max_row);
 HWY_EXPORT(average_row);
-
-void depthwise(const Window& window, const float* in, const float* filters, float* out,
-               Finished finished, const Team& team) {
-  window.for_lines(window.y.out, team, [&](int64_t line) {
-    HWY_DYNAMIC_DISPATCH(depthwise_row)(window, line, in, filters, out);
-    finished({line * window.x.out, window.x.out, 0, window.channels});
-  });
-}
 
 void max_pool(const Window& window, const float* in, float* out, const Team& team) {
   window.for_lines(window.y.out, team,

@@ -61,10 +61,6 @@ struct Window {
   }
 };
 
-/// One filter for each channel; `filters` is taps x channels.
-void depthwise(const Window& window, const float* in, const float* filters, float* out,
-               Finished finished, const Team& team);
-
 void max_pool(const Window& window, const float* in, float* out, const Team& team);
 
 /// `count_padding` counts the padding, up to `padding` past the end, among the averaged elements.

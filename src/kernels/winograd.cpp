@@ -9,6 +9,7 @@
 #define HWY_TARGET_INCLUDE "kernels/winograd.cpp"
 #include <hwy/foreach_target.h>
 // Per-target headers come after foreach_target.h.
+#include "kernels/finish-inl.h"
 #include "kernels/tile-inl.h"
 #include "kernels/winograd-inl.h"
 
@@ -99,8 +100,10 @@ void multiply_point(const Batch& batch, int64_t point, const float* packed) {
   });
 }
 
+/// Returns whether it has taken the steps of `given`. It leaves them where results are in doubt.
 template <int kPatch>
-void gather_square(const Batch& batch, int64_t square, Doubts doubts, DirectPixels& direct) {
+bool gather_square(const Batch& batch, int64_t square, Doubts doubts, const Finish& given,
+                   DirectPixels& direct) {
   constexpr int64_t kSide = kPatch + 2;
   const Window& w = batch.conv.window;
   const int64_t filters = batch.conv.filters;
@@ -108,7 +111,9 @@ void gather_square(const Batch& batch, int64_t square, Doubts doubts, DirectPixe
   const int64_t rows = std::min<int64_t>(kPatch, w.y.out - place.y);
   const int64_t cols = std::min<int64_t>(kPatch, w.x.out - place.x);
   const float* from = batch.products + square * round_up(filters, 16);
-  float* to = direct.out + ((place.image * w.y.out + place.y) * w.x.out + place.x) * filters;
+  const int64_t pixel = (place.image * w.y.out + place.y) * w.x.out + place.x;
+  float* to = direct.out + pixel * filters;
+  const Finish finish = doubts ? Finish() : given;
   const int64_t stride = batch.product_stride;
   const int64_t line = w.x.out * filters;
   V poison = zero();
@@ -124,38 +129,54 @@ void gather_square(const Batch& batch, int64_t square, Doubts doubts, DirectPixe
 #pragma GCC unroll 4
     for (int64_t y = 0; y < kPatch; ++y) {
       transform_output<kPatch>(m + y * kSide, 1);
+      V sums[kPatch][1];
 #pragma GCC unroll 4
       for (int64_t x = 0; x < kPatch; ++x) {
-        poison = hn::MulAdd(m[y * kSide + x], zero(), poison);
-        if (y < rows && x < cols) store(m[y * kSide + x], to + y * line + x * filters + f, n);
+        sums[x][0] = m[y * kSide + x];
+        poison = hn::MulAdd(sums[x][0], zero(), poison);
       }
+      if (y < rows)
+        FloatTarget{finish, filters, to + y * line + f, {pixel + y * w.x.out, cols, f, n}}(sums);
     }
   });
   if (!hn::AllFalse(Floats(), hn::IsNaN(poison))) doubts = {.direct = kWholeSquare};
-  if (HWY_LIKELY(!doubts)) return;
+  if (HWY_LIKELY(!doubts)) return true;
   for (int64_t i = 0; i < kPatch * kPatch; ++i) {
     if ((doubts.zeros >> i & 1) != 0)
       fill_floats(0, filters, to + i / kPatch * line + i % kPatch * filters);
   }
   direct.add(place, doubts.direct);
+  return false;
 }
 
-/// Reports squares [begin, end), a line of pixels at a time.
-void report(const Winograd& conv, int64_t begin, int64_t end, Finished finished) {
+/// Calls `body(area, its first result)` for squares [begin, end), a line of pixels at a time.
+template <class Body>
+void for_lines(const Winograd& conv, int64_t begin, int64_t end, float* out, const Body& body) {
   const Window& w = conv.window;
   while (begin < end) {
     const Place place = place_of(conv, begin);
     const int64_t count = std::min(end - begin, squares_across(conv) - place.x / conv.patch);
     for (int64_t y = place.y; y < std::min(place.y + conv.patch, w.y.out); ++y) {
-      finished({(place.image * w.y.out + y) * w.x.out + place.x,
-                std::min(count * conv.patch, w.x.out - place.x), 0, conv.filters});
+      const int64_t pixel = (place.image * w.y.out + y) * w.x.out + place.x;
+      body({pixel, std::min(count * conv.patch, w.x.out - place.x), 0, conv.filters},
+           out + pixel * conv.filters);
     }
     begin += count;
   }
 }
 
+/// For up to four pixels whose sums are in memory.
+void finish_stored(const Finish& finish, const Rectangle& area, float* out) {
+  for (int64_t f = 0; f < area.cols; f += kLanes) {
+    V sums[4][1];
+    for (int64_t r = 0; r < 4; ++r)
+      sums[r][0] = r < area.rows ? load(out + r * area.cols + f, area.cols - f) : zero();
+    FloatTarget{finish, area.cols, out + f, {area.row, area.rows, f, area.cols - f}}(sums);
+  }
+}
+
 void convolve(const Winograd& conv, const float* in, const float* packed,
-              const SmallFilters& weights, float* workspace, float* out, Finished finished,
+              const SmallFilters& weights, float* workspace, float* out, const Finish& finish,
               const Team& team) {
   const int64_t squares = all_squares(conv);
   const int64_t most = batch_squares(conv);
@@ -185,13 +206,22 @@ void convolve(const Winograd& conv, const float* in, const float* packed,
                   [&](int64_t begin, int64_t end, const Team&) {
                     DirectPixels doubted(conv, in, weights, out);
                     DirectPixels marked(conv, in, weights, out, marks);
+                    std::array<bool, kMostSquares> is_finished;
                     for (int64_t s = begin; s < end; ++s) {
-                      gather(batch, s, doubts[s], doubted);
+                      is_finished[s] =
+                          gather(batch, s, doubts[s], has_marks ? Finish() : finish, doubted);
                       if (has_marks) marked.add(place_of(conv, batch.first + s), kWholeSquare);
                     }
                     doubted.flush();
                     marked.flush();
-                    report(conv, batch.first + begin, batch.first + end, finished);
+                    for (int64_t s = begin; s < end; ++s) {
+                      if (is_finished[s] && !has_marks) continue;
+                      for_lines(conv, batch.first + s, batch.first + s + 1, out,
+                                [&](const Rectangle& area, float* at) { finish_stored(finish, area, at); });
+                    }
+                    if (!finish.rest) return;
+                    for_lines(conv, batch.first + begin, batch.first + end, out,
+                              [&](const Rectangle& area, float* at) { (*finish.rest)(area, at, conv.filters); });
                   });
   };
   if (squares == 0) return;
@@ -235,8 +265,8 @@ int64_t Winograd::scratch_bytes() const {
 }
 
 void Winograd::run(const float* in, const float* packed, const SmallFilters& weights,
-                   float* workspace, float* out, Finished finished, const Team& team) const {
-  HWY_DYNAMIC_DISPATCH(convolve)(*this, in, packed, weights, workspace, out, finished, team);
+                   float* workspace, float* out, const Finish& finish, const Team& team) const {
+  HWY_DYNAMIC_DISPATCH(convolve)(*this, in, packed, weights, workspace, out, finish, team);
 }
 
 }  // namespace strop::kernels

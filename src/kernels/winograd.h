@@ -3,7 +3,7 @@
 #include <cstdint>
 
 #include "base/team.h"
-#include "kernels/matrix.h"
+#include "kernels/finish.h"
 #include "kernels/window.h"
 
 namespace strop::kernels {
@@ -41,7 +41,7 @@ struct Winograd {
   /// results that this would spoil are computed from `weights`, the direct way: see
   /// winograd_direct.h.
   void run(const float* in, const float* packed, const SmallFilters& weights, float* workspace,
-           float* out, Finished finished, const Team& team) const;
+           float* out, const Finish& finish, const Team& team) const;
 
   int64_t gradient_workspace_floats() const;
   int64_t gradient_scratch_bytes() const;

@@ -110,16 +110,24 @@ Epilogue::Epilogue(Planning& planning, const Argument& chain, const Tensor& out,
   add(out);
 }
 
+kernels::Block Epilogue::block_of(const Call& call, const Operand& operand,
+                                  const kernels::Rectangle& area) {
+  const int64_t offset = area.row * operand.row_stride + area.col * operand.col_stride;
+  return {call.at<std::byte>(operand.address, offset * operand.size), operand.row_stride,
+          operand.col_stride};
+}
+
 void Epilogue::apply(const Call& call, const kernels::Rectangle& area) const {
+  if (map_) apply(call, area, block_of(call, operands_[0], area));
+}
+
+void Epilogue::apply(const Call& call, const kernels::Rectangle& area, kernels::Block raw) const {
   if (!map_) return;
   std::array<kernels::Block, Map::kMaxInputs + 1> blocks;
-  for (size_t i = 0; i < operands_.size(); ++i) {
-    const Operand& operand = operands_[i];
-    const int64_t offset = area.row * operand.row_stride + area.col * operand.col_stride;
-    blocks[i] = {call.at<std::byte>(operand.address, offset * operand.size), operand.row_stride,
-                 operand.col_stride};
-  }
-  map_->run(area.rows, area.cols, blocks.data(), blocks[operands_.size() - 1]);
+  blocks[0] = raw;
+  for (size_t i = 1; i < operands_.size(); ++i) blocks[i] = block_of(call, operands_[i], area);
+  const kernels::Block& out = blocks[operands_.size() - 1];
+  map_->run(area.rows, area.cols, blocks.data(), out.data != nullptr ? out : raw);
 }
 
 }  // namespace strop

@@ -40,6 +40,8 @@ class Epilogue {
   /// Where the kernel writes, in float32: `out` itself, unless that is in half precision.
   const Tensor& raw() const { return raw_; }
   void apply(const Call& call, const kernels::Rectangle& area) const;
+  /// The same for a raw result that lies elsewhere. If `out` has no address, that is overwritten.
+  void apply(const Call& call, const kernels::Rectangle& area, kernels::Block raw) const;
   double cycles() const { return map_ ? map_->cycles() : 0; }
 
  private:
@@ -49,6 +51,9 @@ class Epilogue {
     int64_t row_stride;
     int64_t col_stride;
   };
+  static kernels::Block block_of(const Call& call, const Operand& operand,
+                                 const kernels::Rectangle& area);
+
   std::optional<kernels::Map> map_;
   Tensor raw_;
   std::vector<Operand> operands_;  // The raw result first, and the final one last.

@@ -7,7 +7,9 @@ namespace strop::passes {
 
 void absorb_padding(Graph& graph, Fusions& fusions) {
   for (Node* conv : graph.snapshot()) {
-    if (conv->op != "conv" || (*conv)["method"].text() == "gemm") continue;
+    if (conv->op != "conv") continue;
+    const Shape& filters = operand(conv, "filters")->sizes();
+    if (filters[2] == 1 && filters[3] == 1 && (*conv)["groups"].integer() == 1) continue;
     const Value* x = operand(conv, "x");
     const Node* pad = made_by(widened_from(x) != nullptr ? widened_from(x) : x, "pad");
     if (constant_of<float>(operand(pad, "border")) != 0) continue;

@@ -55,6 +55,12 @@ Value* Builder::scalar(DType dtype, const Expr& value) {
   return graph_.add_constant({dtype, {}}, element);
 }
 
+Value* Builder::vector(std::span<const float> numbers) {
+  const auto memory = std::make_shared<const Memory>(4 * std::ssize(numbers));
+  std::ranges::copy(std::as_bytes(numbers), memory->data());
+  return graph_.add_constant({DType::f32, {std::ssize(numbers)}}, memory);
+}
+
 Value* Builder::arange(const Expr& count, const Expr& start, const Expr& step) {
   return add("arange", {{"start", start}, {"step", step}}, DType::i64, {count});
 }

@@ -26,6 +26,7 @@ class Builder {
   /// A tensor with no dimensions.
   Value* scalar(DType dtype, const Expr& value);
   Value* real(double value) { return scalar(DType::f32, Expr::real(value)); }
+  Value* vector(std::span<const float> numbers);
   Value* arange(const Expr& count, const Expr& start = 0, const Expr& step = 1);
 
   /// An elementwise function of kernels/functions-inl.h. The result has the type of the last

@@ -1,7 +1,7 @@
 // A linear layer or a convolution takes in the elementwise chain that alone reads its result and is
 // of the same size: a bias, a batch norm, an activation, a gate, a residual. A linear layer also
 // looks past a reshape of its rows.
-#include "ops/chain.h"
+#include "ops/conv_epilogue.h"
 #include "passes/match.h"
 #include "passes/passes.h"
 
@@ -33,7 +33,29 @@ bool only_regroups_rows(const Node& node, const Node& user) {
          (!epilogue || std::ranges::all_of(epilogue->inputs, ignores_rows));
 }
 
+void take_in(Graph& graph, Node& node, Node& user, const Chain& epilogue) {
+  graph.set(node, "epilogues", Argument::List{epilogue.to_argument()});
+  graph.move_before(node, user);
+  node.result()->type.dtype = user.result()->dtype();
+}
+
 }  // namespace
+
+// Where two convolutions meet in a sum, one chain would otherwise have the batch norms of both.
+void fuse_conv_affines(Graph& graph, Fusions& /*fusions*/) {
+  auto nodes = graph.snapshot();
+  std::erase_if(nodes, [](const Node* node) { return node->op != "conv"; });
+  for (Node* conv : nodes) {
+    while (Node* user = only_user(conv->result())) {
+      if (user->op != "add" && user->op != "mul") break;
+      const auto epilogue = extended(*conv, *user);
+      if (!epilogue || !is_channel_vector(operand(user, "b"), conv->result())) break;
+      take_in(graph, *conv, *user, *epilogue);
+      graph.replace(user->result(), conv->result());
+      graph.erase(*user);
+    }
+  }
+}
 
 void fuse_epilogues(Graph& graph, Fusions& fusions) {
   auto nodes = graph.snapshot();
@@ -47,9 +69,7 @@ void fuse_epilogues(Graph& graph, Fusions& fusions) {
       if (only_regroups_rows(*node, *user)) {
         node->result()->type = user->result()->type;
       } else if (const auto epilogue = extended(*node, *user)) {
-        graph.set(*node, "epilogues", Argument::List{epilogue->to_argument()});
-        graph.move_before(*node, *user);
-        node->result()->type.dtype = user->result()->dtype();
+        take_in(graph, *node, *user, *epilogue);
       } else {
         break;
       }

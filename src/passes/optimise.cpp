@@ -24,8 +24,9 @@ Fusions optimise(Graph& graph, Purpose purpose, bool zeroes_padding) {
   run({absorb_casts, merge_common_subexpressions});
   if (purpose == Purpose::inference)
     run({keep_weight_casts, simplify, merge_common_subexpressions});
-  run({fuse_elementwise, fuse_epilogues, fuse_add_norm, merge_projections,
-       purpose == Purpose::inference ? loosen_lengths : fuse_bias_gradients});
+  run({fuse_conv_affines, fuse_elementwise, fuse_epilogues, fuse_add_norm, merge_projections});
+  if (purpose == Purpose::inference) run({merge_vector_maps, fuse_conv_blocks, loosen_lengths});
+  if (purpose == Purpose::training) run({fuse_bias_gradients});
   verify(graph);
   return fusions;
 }

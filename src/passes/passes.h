@@ -45,6 +45,10 @@ void absorb_casts(Graph& graph, Fusions& fusions);
 void keep_weight_casts(Graph& graph, Fusions& fusions);
 void fuse_elementwise(Graph& graph, Fusions& fusions);
 void fuse_epilogues(Graph& graph, Fusions& fusions);
+/// The same, in the same file, for a convolution's bias and batch norm alone.
+void fuse_conv_affines(Graph& graph, Fusions& fusions);
+void merge_vector_maps(Graph& graph, Fusions& fusions);
+void fuse_conv_blocks(Graph& graph, Fusions& fusions);
 void fuse_add_norm(Graph& graph, Fusions& fusions);
 void merge_projections(Graph& graph, Fusions& fusions);
 void grow_caches(Graph& graph, Fusions& fusions);

@@ -12,6 +12,7 @@
 #include "passes/builder.h"
 #include "passes/match.h"
 #include "passes/passes.h"
+#include "passes/quantize_convs.h"
 
 namespace strop {
 namespace {
@@ -67,6 +68,7 @@ class Quantizer {
       if (node->op == "bags") bags(*node);
       if (node->op == "gather") gather(*node);
     }
+    quantize_convs(graph_, int8_convs_, fusions_);
     for (const size_t place : used_) ++fusions_[str(name_of(wanted_[place].precision), "_weight")];
     return {used_.begin(), used_.end()};
   }
@@ -104,7 +106,7 @@ class Quantizer {
         packed.emplace_back();
         continue;
       }
-      const auto& [precision, attends, input_rms] = wanted_[matrix->place];
+      const auto& [precision, attends, input_rms, input_ranges] = wanted_[matrix->place];
       if (attends) projected_.insert(node.results[packed.size()]);
       Builder b(graph_, &node);
       Argument::List entry{pack(b, weight, precision), name_of(precision)};
@@ -125,11 +127,7 @@ class Quantizer {
   /// Layers that share their input get the same value, and so stay in one kernel.
   Value* constant(const std::vector<float>& numbers) {
     Value*& value = constants_[numbers];
-    if (value == nullptr) {
-      const auto memory = std::make_shared<const Memory>(4 * std::ssize(numbers));
-      std::memcpy(memory->data(), numbers.data(), memory->size());
-      value = graph_.add_constant({DType::f32, {std::ssize(numbers)}}, memory);
-    }
+    if (value == nullptr) value = Builder(graph_).vector(numbers);
     return value;
   }
 
@@ -158,14 +156,26 @@ class Quantizer {
   void convolution(Node& node) {
     Value* filters = operand(&node, "filters");
     const auto matrix = chosen(filters);
-    if (!matrix || wanted_[matrix->place].precision != Precision::bf16 ||
+    if (!matrix) return;
+    const Quantization& wanted = wanted_[matrix->place];
+    if (wanted.precision == Precision::int8 && wanted.input_ranges) {
+      const WantedConv conv{&node, *wanted.input_ranges};
+      if (!conv.is_possible()) return;
+      int8_convs_.push_back(conv);
+      used_.insert(matrix->place);
+    }
+    if (wanted.precision != Precision::bf16 ||
         matrix->rows < 32 * node["groups"].integer() || matrix->cols < 16 ||
         matrix->cols > kernels::kMaxQuantizedDepth)
       return;
     used_.insert(matrix->place);
     graph_.set(node, "precision", "bf16");
-    if (Value* packed = operand(&node, "packed"))
+    if (matrix->cols == filters->sizes()[1] && node["groups"].integer() == 1 &&
+        node["padding"].shape() == Shape{0, 0}) {
+      graph_.set(node, "method", "gemm");
+    } else if (Value* packed = operand(&node, "packed")) {
       return graph_.set(*packed->producer, "precision", "bf16");
+    }
     Builder b(graph_, &node);
     graph_.set(node, "packed",
                pack(b, b.transpose(b.reshape(filters, {matrix->rows, matrix->cols}), 0, 1),
@@ -217,6 +227,7 @@ class Quantizer {
   std::unordered_set<const Value*> projected_;  // Made from the results of layers that attend.
   std::unordered_map<const Value*, size_t> places_;
   std::map<std::vector<float>, Value*> constants_;
+  std::vector<WantedConv> int8_convs_;
   std::set<size_t> used_;
 };
 
@@ -228,11 +239,13 @@ void tidy(Graph& graph) {
 
 }  // namespace
 
-Quantization Quantization::named(const std::string& name, std::vector<float> input_rms) {
+Quantization Quantization::named(const std::string& name, std::vector<float> input_rms,
+                                 std::vector<float> input_ranges) {
   if (name == "bf16+attention") return {Precision::bf16, true};
-  if (input_rms.empty()) return {precision_named(name)};
-  return {precision_named(name), false,
-          std::make_shared<const std::vector<float>>(std::move(input_rms))};
+  const auto shared = [](std::vector<float>& numbers) {
+    return numbers.empty() ? nullptr : std::make_shared<const std::vector<float>>(std::move(numbers));
+  };
+  return {precision_named(name), false, shared(input_rms), shared(input_ranges)};
 }
 
 std::vector<size_t> quantize_weights(Graph& graph, std::span<const Quantization> wanted,
@@ -247,6 +260,7 @@ void dequantize_weights(Graph& graph) {
     if (node->op == "linear" && node->find("packed") != nullptr) graph.set(*node, "packed", {});
     if (node->op == "conv" && made_by(operand(node, "packed"), "pack_weight") != nullptr)
       graph.set(*node, "packed", {});
+    if (node->op == "conv") dequantize_conv(graph, *node);
     if (node->op == "grouped_linear") graph.unset(*node, "packed");
     if (op_of(*node).multiplies()) graph.unset(*node, "precision");
   }

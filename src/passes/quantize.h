@@ -15,9 +15,12 @@ struct Quantization {
   bool attends = false;
   /// Optional: the root mean square of each of the layer's inputs, over the calibration calls.
   std::shared_ptr<const std::vector<float>> input_rms;
+  /// For a convolution in int8: see `WantedConv`.
+  std::shared_ptr<const std::vector<float>> input_ranges;
 
   /// A precision's name, or "bf16+attention".
-  static Quantization named(const std::string& name, std::vector<float> input_rms = {});
+  static Quantization named(const std::string& name, std::vector<float> input_rms = {},
+                            std::vector<float> input_ranges = {});
   bool operator==(const Quantization&) const = default;
 };
 

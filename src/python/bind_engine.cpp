@@ -159,7 +159,8 @@ void bind_engine(py::module_& module) {
 
   py::class_<Quantization>(module, "Quantization")
       .def(py::init(&Quantization::named), py::arg("name"),
-           py::arg("input_rms") = std::vector<float>());
+           py::arg("input_rms") = std::vector<float>(),
+           py::arg("input_ranges") = std::vector<float>());
 
   py::class_<Executable, std::shared_ptr<Executable>>(module, "Executable")
       .def(py::init([](Graph& graph, bool with_passes) {

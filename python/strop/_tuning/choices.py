@@ -31,7 +31,9 @@ class Choice:
     checksum: int = 0
     # Whether attention follows the layers in bf16. A file that does not say so was not checked so.
     attends: bool = True
-    input_rms: dict[str, list[float]] = field(default_factory=dict)  # From calibration, if any.
+    # From calibration, if any.
+    input_rms: dict[str, list[float]] = field(default_factory=dict)
+    input_ranges: dict[str, list[float]] = field(default_factory=dict)
 
     def precisions(self, part: nn.Module) -> list[tuple[nn.Parameter, native.Quantization]]:
         """The layers, as the engine takes them."""
@@ -40,7 +42,7 @@ class Choice:
         return [
             (
                 parameters[key],
-                native.Quantization(names.get(name, name), self.input_rms.get(key, ())),
+                native.Quantization(names.get(name, name), self.input_rms.get(key, ()), self.input_ranges.get(key, ())),
             )
             for key, name in self.layers.items()
         ]
@@ -124,17 +126,28 @@ def choices_in(root: nn.Module) -> Iterator[tuple[str, Choice]]:
             yield path, hook.choice
 
 
+def _encoded(measured: Mapping[str, list[float]], layers: Mapping[str, str]) -> dict[str, str]:
+    return {
+        key: base64.b64encode(array.array("f", numbers)).decode()
+        for key, numbers in measured.items()
+        if key in layers
+    }
+
+
+def _decoded(saved: Mapping[str, str]) -> dict[str, list[float]]:
+    return {
+        key: array.array("f", base64.b64decode(text)).tolist() for key, text in dict(saved).items()
+    }
+
+
 def describe_choices(root: nn.Module) -> dict[str, Any]:
     return {
         path: {
             "backend": choice.backend,
             "layers": choice.layers,
             "attends": choice.attends,
-            "input_rms": {
-                key: base64.b64encode(array.array("f", rms)).decode()
-                for key, rms in choice.input_rms.items()
-                if key in choice.layers
-            },
+            "input_rms": _encoded(choice.input_rms, choice.layers),
+            "input_ranges": _encoded(choice.input_ranges, choice.layers),
             "checksum": choice.checksum,
             "builds": choice.delegate.builds if choice.delegate is not None else 0,
             "tolerance": choice.tolerance,
@@ -156,8 +169,8 @@ def _restored(part: nn.Module, saved: Mapping[str, Any]) -> tuple[Choice, str]:
         choice = Choice(
             name, layers, tolerance=saved["tolerance"], attends=saved.get("attends", False)
         )
-        for key, text in dict(saved.get("input_rms", {})).items():
-            choice.input_rms[key] = array.array("f", base64.b64decode(text)).tolist()
+        choice.input_rms = _decoded(saved.get("input_rms", {}))
+        choice.input_ranges = _decoded(saved.get("input_ranges", {}))
         finish_choice(part, choice)
         if layers and not all(p.is_cpu for p in part.parameters()):
             return plain, f"{name} needs the whole part on the CPU"

@@ -198,7 +198,7 @@ class Trials:
             worst = max(worst, (math.inf if math.isnan(error) else error, name))
         return worst
 
-    def _calibrate(self, weights: dict[str, nn.Parameter]) -> dict[str, list[float]]:
+    def _calibrate(self, weights: dict[str, nn.Parameter]) -> InputMeter:
         """On the calls that are not held out."""
         meter = InputMeter(weights)
         with self._workload.timing(), meter:
@@ -207,7 +207,7 @@ class Trials:
                     self._metric.replay(i)
                 else:
                     self._workload.run(self._workload.calls[i])
-        return meter.input_rms()
+        return meter
 
     def _quantize(
         self, part: nn.Module, hook: CompiledCall, precision: str, seconds: float
@@ -215,10 +215,12 @@ class Trials:
         weights = {name: p for name, p in choices.plain_parameters(part).items() if p.dim() >= 2}
         is_kl = isinstance(self._metric, Divergence)
         if precision == "int4" or (precision == "int8" and is_kl):
-            measured = hook.choice.input_rms = self._calibrate(weights)
+            measured = hook.choice.input_rms = self._calibrate(weights).input_rms()
             # A step reads one row of a table, so narrowing it would gain nothing.
             tables = {id(x.weight) for x in part.modules() if isinstance(x, nn.Embedding)}
             weights = {k: p for k, p in weights.items() if k in measured or id(p) not in tables}
+        if precision == "int8" and any(weight.dim() == 4 for weight in weights.values()):
+            hook.choice.input_ranges = self._calibrate(weights).input_ranges()
         choices.set_layers(part, hook, dict.fromkeys(weights, precision))
         self._worst(self._searched)
         names = [name for name, weight in weights.items() if hook.cache.has_quantized(weight)]

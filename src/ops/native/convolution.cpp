@@ -1,63 +1,48 @@
 #include "ops/native/convolution.h"
 
-#include "kernels/conv.h"
-#include "kernels/instructions.h"
+#include "kernels/conv_block.h"
+#include "kernels/depthwise.h"
+#include "kernels/pad_image.h"
 #include "kernels/pair_gemm.h"
 #include "kernels/patches.h"
 #include "kernels/winograd.h"
+#include "ops/conv_epilogue.h"
 #include "ops/definitions.h"
 #include "ops/image.h"
+#include "ops/native/byte_images.h"
 #include "ops/product.h"
 
 namespace strop {
-ConvMethod ConvMethod::named(const std::string& name, const Dims& filters, int64_t groups) {
-  require(filters.size() == 4 && groups > 0 && filters[0] % groups == 0, "filters of ", filters,
-          " do not form ", groups, " groups");
-  require(name != "patches" || groups == 1, "patches take one group");
-  if (name == "gemm" || name == "patches") return {name, 0};
-  if (name == "depthwise") return {name, product(filters)};
-  if (const int64_t patch = ConvMethod{name, 0}.patch()) {
-    require(groups == 1 && filters[2] == 3 && filters[3] == 3, name, " takes plain 3x3 filters");
-    return {name, kernels::Winograd::packed_floats(patch, filters[1], filters[0])};
-  }
-  require(name == "direct", "there is no method ", name);
-  // Prefetching runs up to a panel ahead of the last one.
-  const int64_t depth = filters[1] * filters[2] * filters[3];
-  return {name, groups * kernels::packed_floats(depth, filters[0] / groups) + 48 * depth};
+
+ConvSizes::ConvSizes(const Planning& p, const Node& conv)
+    : filters(p.sizes(conv["filters"].value())),
+      groups(conv["groups"].integer()),
+      method(ConvMethod::named(conv["method"].text(), filters, groups)),
+      order(conv.result()->rank() == 3 ? Dims{0, 2, 1} : channels_last()) {
+  const Dims in = p.sizes(conv["x"].value());
+  Dims out = p.sizes(conv.result());
+  if (out.size() == 3) out.insert(out.begin() + 2, 1);
+  window = window_of(p, conv, {Layout::contiguous(in)}, {Layout::contiguous(out)},
+                     {filters[2], filters[3]});
+  require(window.channels == product(std::array{filters[1], groups}) && out[1] == filters[0],
+          "filters of ", filters, " cannot turn ", in, " into ", out);
+  require(method.name != "depthwise" || (filters[0] == groups && filters[1] == 1),
+          "a depthwise convolution has a filter for each channel");
+  method.check(window);
 }
 
-// Rounded to bfloat16, Winograd's transforms would lose too much, so it stays in float32. Its
-// larger squares reach 2 to 2.6 times the FMA's peak, and dot products of vectors at most twice.
-bool ConvMethod::yields_to_pairs() const {
-  const kernels::Instructions& unit = kernels::instructions();
-  return name != "depthwise" && (unit.tiles != nullptr || (unit.pair_dots && patch() != 4));
-}
-
-void ConvMethod::check(const kernels::Window& window) const {
-  for (const kernels::Slide& slide : {window.y, window.x}) {
-    require(patch() == 0 || (slide.stride == 1 && slide.dilation == 1), name,
-            " takes a stride and a dilation of 1");
-    require(name != "gemm" || slide.padding == 0, "gemm takes no padding");
-  }
-}
-
-ConvMethod ConvMethod::choose(const Dims& filters, const Dims& stride, const Dims& dilation,
-                              const Dims& padding, int64_t groups, int64_t pixels, bool repacks) {
-  const Dims size(filters.begin() + 2, filters.end());
-  const Dims ones{1, 1};
-  std::string name = "direct";
-  if (groups == 1 && size == ones && padding == Dims{0, 0}) {
-    name = "gemm";
-  } else if (groups > 1 && groups == filters[0] && filters[1] == 1) {
-    name = "depthwise";
-  } else if (groups == 1 && size == Dims{3, 3} && stride == ones && dilation == ones &&
-             std::min(filters[0], filters[1]) >= 16 && pixels >= (repacks ? 144 : 36)) {
-    // The larger squares need four times the weights, which a small image cannot pay for.
-    name = pixels >= (repacks ? 400 : 144) ? "winograd4" : "winograd2";
-  } else if (repacks && groups == 1 && pixels <= 8 * filters[0]) {
-    name = "patches";
-  }
-  return named(name, filters, groups);
+Tensor padded(Planning& p, const Tensor& x, DType dtype, const kernels::Window& w) {
+  const kernels::Window whole = kernels::with_padding_inside(w);
+  const Layout layout = Layout::dense({w.batch, w.channels, whole.y.in, whole.x.in}, channels_last());
+  if (x.dtype == dtype && x.sizes == layout.sizes && x.same_as(layout)) return x.view(layout);
+  Tensor image = p.allocate(dtype, layout);
+  p.emit(
+      [=](const Call& call) {
+        const kernels::Matrix line{call.reals(x).data, x.strides[3], x.strides[1], x.dtype};
+        kernels::pad_images(w, {line, x.strides[2], x.strides[0]}, call.reals(image), call.team);
+      },
+      static_cast<double>(image.count()) / 4);
+  return image;
 }
 
 namespace ops {
@@ -180,90 +165,154 @@ void emit_linear(Planning& p, const Node& node, const Tensor& rows, const Tensor
   emit_products(p, rows, {product}, arithmetic);
 }
 
-/// Puts the padding into the image, so that every window is read in the same way.
-Tensor padded(Planning& p, const Tensor& x, DType dtype, kernels::Window& w) {
-  const Dims before{0, 0, w.y.padding, w.x.padding};
-  for (kernels::Slide* slide : {&w.y, &w.x}) {
-    slide->in = std::max(slide->in + std::exchange(slide->padding, 0), slide->reach());
+kernels::Convolution direct_of(const ConvSizes& sizes) {
+  return {kernels::with_padding_inside(sizes.window), sizes.filters[0], sizes.groups};
+}
+
+Address packed_of(Planning& p, const Node& node, const ConvSizes& sizes) {
+  return p.contiguous(p.read(node["packed"]).expect(DType::f32, Dims{sizes.method.packed_floats}))
+      .address;
+}
+
+double cycles_of(const ConvSizes& sizes) {
+  return static_cast<double>(sizes.window.pixels()) * static_cast<double>(product(sizes.filters)) /
+         16;
+}
+
+void plan_on_pairs(Planning& p, const Node& node, const ConvSizes& sizes, const Tensor& x,
+                   const Epilogue& epilogue) {
+  const kernels::Convolution direct = direct_of(sizes);
+  p.emit(
+      [=, in = padded(p, x, DType::bf16, sizes.window).address,
+       packed = packed_of(p, node, sizes)](const Call& call) {
+        direct.run_on_pairs(
+            call.at<BFloat16>(in), call.at<uint32_t>(packed), call.at<float>(epilogue.raw().address),
+            [&](const kernels::Rectangle& area) { epilogue.apply(call, area); }, call.team);
+      },
+      cycles_of(sizes), direct.pair_scratch_bytes());
+}
+
+/// For the methods that pack their filters in float32.
+void plan_packed(Planning& p, const Node& node, const ConvSizes& sizes, const Tensor& x,
+                 const ConvEpilogue& epilogue) {
+  const kernels::Window& w = sizes.window;
+  // Emits `run(call, image, packed filters, result, finish)`.
+  const auto emit = [&](const Tensor& image, int64_t scratch, const auto& run) {
+    p.emit(
+        [=, in = image.address, packed = packed_of(p, node, sizes)](const Call& call) {
+          run(call, call.at<float>(in), call.at<float>(packed), call.at<float>(epilogue.raw()),
+              ConvEpilogue::Bound(epilogue, call).finish);
+        },
+        cycles_of(sizes), scratch);
+  };
+  using kernels::Finish;
+  if (sizes.method.name == "depthwise") {
+    emit(p.converted(x, DType::f32, channels_last()), 0,
+         [w](const Call& call, float* in, float* weights, float* to, const Finish& finish) {
+           kernels::depthwise(w, in, weights, to, finish, call.team);
+         });
+  } else if (const int64_t patch = sizes.method.patch()) {
+    const kernels::Winograd winograd{w, sizes.filters[0], patch};
+    const SmallFilters raw(p, node, p.read(node["filters"]).expect_real(4));
+    const Address workspace =
+        p.allocate(DType::f32, Layout::contiguous({winograd.workspace_floats()})).address;
+    emit(p.converted(x, DType::f32, channels_last()), winograd.scratch_bytes(),
+         [=](const Call& call, float* in, float* weights, float* to, const Finish& finish) {
+           winograd.run(in, weights, raw.of(call), call.at<float>(workspace), to, finish,
+                        call.team);
+         });
+  } else {
+    emit(padded(p, x, DType::f32, w), 0,
+         [direct = direct_of(sizes)](const Call& call, float* in, float* weights, float* to,
+                                     const Finish& finish) {
+           direct.run(in, weights, to, finish, call.team);
+         });
   }
-  const Dims sizes{w.batch, w.channels, w.y.in, w.x.in};
-  if (sizes == x.sizes) return p.converted(x, dtype, channels_last());
-  Tensor image = p.allocate(dtype, Layout::dense(sizes, channels_last()));
-  p.pad(x, before, p.scalar(dtype, 0.0), image);
-  return image;
+}
+
+void plan_alone(Planning& p, const Node& node) {
+  const ConvSizes sizes(p, node);
+  const Tensor x = p.read(node["x"]).expect_real(4);
+  const Tensor result = p.result(node.result(), sizes.order).expect_real();
+  if (result.count() == 0) return;
+  const auto whole = [&] { return Epilogue(p, node["epilogues"][0], result, sizes.order); };
+  if (sizes.method.packed_floats == 0) {
+    const Tensor rows = sizes.method.name == "gemm"
+                            ? pixels_of(x, sizes.window)
+                            : patches_of(p, x, sizes.window, sizes.filters[0]);
+    return emit_linear(p, node, rows, p.read(node["filters"]).expect_real(4), whole());
+  }
+  if (runs_on_pairs(node, sizes.method, sizes.filters, sizes.groups))
+    return plan_on_pairs(p, node, sizes, x, whole());
+  plan_packed(p, node, sizes, ArithmeticArgument(node).operand(p, x),
+              ConvEpilogue(p, CommonSteps(node), result, sizes.order));
+}
+
+/// Returns false, having planned nothing, unless the layers form a block that pays.
+bool plan_block(Planning& p, const std::vector<const Node*>& layers) {
+  std::vector<ConvSizes> sizes;
+  std::string pattern;
+  for (const Node* layer : layers) {
+    const ConvSizes& own = sizes.emplace_back(p, *layer);
+    if (layer->result()->dtype() != DType::f32 || layer->result()->rank() != 4 ||
+        ArithmeticArgument(*layer).is_bf16() || own.window.pixels() == 0)
+      return false;
+    pattern += own.method.name == "depthwise" ? 'w' : own.method.name == "direct" ? 'd' : '?';
+  }
+  if (pattern != "dw" && pattern != "dwd" && pattern != "wd") return false;
+  const size_t middle = pattern.find('w');
+  kernels::ConvBlock block{.depthwise = sizes[middle].window};
+  if (middle > 0) block.expand = direct_of(sizes.front());
+  if (pattern.back() == 'd') {
+    const kernels::Window& w = block.project.emplace(direct_of(sizes.back())).window;
+    if (w.taps() != 1 || w.pixels() != block.depthwise.pixels() || w.x.stride * w.y.stride != 1)
+      return false;
+  }
+  if (!block.pays()) return false;
+
+  const Tensor x = p.read((*layers[0])["x"]).expect_real(4);
+  const Tensor image = block.expand ? padded(p, x, DType::f32, sizes[0].window)
+                                    : p.converted(x, DType::f32, channels_last());
+  std::array<Address, 3> packed;
+  std::array<std::optional<ConvEpilogue>, 3> epilogues;
+  Tensor out;
+  double cycles = 0;
+  for (size_t i = 0; i < layers.size(); ++i) {
+    const Value* result = layers[i]->result();
+    out = i + 1 < layers.size() ? Tensor{Layout::dense(p.sizes(result), channels_last())}
+                                : p.result(result, channels_last());
+    packed[i + 1 - middle] = packed_of(p, *layers[i], sizes[i]);
+    epilogues[i + 1 - middle].emplace(p, CommonSteps(*layers[i]), out, channels_last());
+    cycles += cycles_of(sizes[i]);
+  }
+  p.emit(
+      [=, in = image.address, to = out.address](const Call& call) {
+        std::array<std::optional<ConvEpilogue::Bound>, 3> bound;
+        kernels::ConvBlock::Layer operands[3];
+        for (size_t i = 0; i < bound.size(); ++i) {
+          if (const auto& epilogue = epilogues[i])
+            operands[i] = {call.at<float>(packed[i]), bound[i].emplace(*epilogue, call).finish};
+        }
+        block.run(call.at<float>(in), operands, call.at<float>(to), call.team);
+      },
+      cycles, block.scratch_bytes());
+  return true;
 }
 
 /// conv(x, filters, packed, method, stride, dilation, padding, groups, epilogues): a result whose
 /// height is 1 may leave that dimension out. If the method packs nothing, a tuned one has as
-/// `packed` what `pack_weight` made of its filters.
+/// `packed` what `pack_weight` made of its filters. One that `is_deferred` is planned by the
+/// node that reads it. For int8, see byte_images.cpp.
 void conv(Planning& p, const Node& node) {
-  Tensor x = p.read(node["x"]);
-  const Tensor filters = p.read(node["filters"]).expect_real(4);
-  const int64_t groups = node["groups"].integer();
-  const ConvMethod method = ConvMethod::named(node["method"].text(), filters.sizes, groups);
-  const Dims order = node.result()->rank() == 3 ? Dims{0, 2, 1} : channels_last();
-  const Tensor result = p.result(node.result(), order);
-  const Tensor out =
-      result.rank() == 4
-          ? result
-          : p.reshaped(result, {result.sizes[0], result.sizes[1], 1, result.sizes[2]});
-  kernels::Window w = window_of(p, node, x, out, {filters.sizes[2], filters.sizes[3]});
-  const int64_t count = filters.sizes[0];
-  require(w.channels == filters.sizes[1] * groups && out.sizes[1] == count, "filters of ",
-          filters.sizes, " cannot turn ", x.sizes, " into ", out.sizes);
-  method.check(w);
-  if (out.count() == 0) return;
-  const Epilogue epilogue(p, node["epilogues"][0], result, order);
-  if (method.name == "gemm") return emit_linear(p, node, pixels_of(x, w), filters, epilogue);
-  if (method.name == "patches")
-    return emit_linear(p, node, patches_of(p, x, w, count), filters, epilogue);
-
-  const Address packed =
-      p.contiguous(p.read(node["packed"]).expect(DType::f32, Dims{method.packed_floats})).address;
-  // Emits `run(call, image, packed filters, result, finished)`.
-  const auto emit = [&](const Tensor& image, int64_t scratch, const auto& run) {
-    p.emit(
-        [=, in = image.address, to = epilogue.raw().address](const Call& call) {
-          run(call, call.at<float>(in), call.at<float>(packed), call.at<float>(to),
-              [&](const kernels::Rectangle& area) { epilogue.apply(call, area); });
-        },
-        static_cast<double>(w.pixels()) * static_cast<double>(filters.count()) / 16, scratch);
-  };
-  using kernels::Finished;
-  if (runs_on_pairs(node, method, filters.sizes, groups)) {
-    const Tensor image = padded(p, x, DType::bf16, w);
-    const kernels::Convolution direct(w, count, groups);
-    return emit(image, direct.pair_scratch_bytes(),
-                [=](const Call& call, void* in, void* weights, float* to, Finished done) {
-                  direct.run_on_pairs(static_cast<BFloat16*>(in), static_cast<uint32_t*>(weights),
-                                      to, done, call.team);
-                });
-  }
-  x = ArithmeticArgument(node).operand(p, x);
-  if (method.name == "depthwise") {
-    require(count == w.channels && count == groups,
-            "a depthwise convolution has a filter for each channel");
-    emit(p.converted(x, DType::f32, channels_last()), 0,
-         [w](const Call& call, float* in, float* weights, float* to, Finished done) {
-           kernels::depthwise(w, in, weights, to, done, call.team);
-         });
-  } else if (const int64_t patch = method.patch()) {
-    const kernels::Winograd winograd{w, count, patch};
-    const SmallFilters raw(p, node, filters);
-    const Address workspace =
-        p.allocate(DType::f32, Layout::contiguous({winograd.workspace_floats()})).address;
-    emit(p.converted(x, DType::f32, channels_last()), winograd.scratch_bytes(),
-         [=](const Call& call, float* in, float* weights, float* to, Finished done) {
-           winograd.run(in, weights, raw.of(call), call.at<float>(workspace), to, done, call.team);
-         });
-  } else {
-    const Tensor image = padded(p, x, DType::f32, w);
-    emit(image, 0,
-         [direct = kernels::Convolution(w, count, groups)](
-             const Call& call, float* in, float* weights, float* to, Finished done) {
-           direct.run(in, weights, to, done, call.team);
-         });
-  }
+  if (node.find("is_deferred") != nullptr) return;
+  if (node.find("int8") != nullptr) return plan_int8_conv(p, node);
+  std::vector<const Node*> layers{&node};
+  for (const Node* before = nullptr;
+       layers.size() < 3 && (before = (*layers[0])["x"].value()->producer) != nullptr &&
+       before->op == "conv" && before->find("is_deferred") != nullptr;)
+    layers.insert(layers.begin(), before);
+  if (layers.size() > 1 && plan_block(p, layers)) return;
+  for (const Node* layer : layers) plan_alone(p, *layer);
 }
 
 Types pack_filters_results(const ArgumentView& a) {
@@ -277,7 +326,7 @@ Types pack_filters_results(const ArgumentView& a) {
 Definitions convolution() {
   return {{.schema = with_arithmetic(
                "conv(Real x, Real filters, Tensor? packed, str method, List stride, List "
-               "dilation, List padding, int groups, List epilogues, [bool is_flipped]"),
+               "dilation, List padding, int groups, List epilogues, [bool is_flipped], [bool is_deferred], [List int8]"),
            .plan = conv},
           {.schema = with_arithmetic(
                "pack_filters(Real filters, str method, int groups, [bool is_flipped]"),

@@ -49,6 +49,55 @@ void map(Planning& p, const Node& node) {
       cycles);
 }
 
+/// maps(chains): a contiguous result for each chain, whose inputs have its sizes or one element.
+/// The threads share the chains out.
+void maps(Planning& p, const Node& node) {
+  struct Operand {
+    Address address;
+    int64_t stride;
+  };
+  struct Part {
+    kernels::Map map;
+    size_t first;  // Its operands: the result, and then the inputs.
+    size_t end;
+    int64_t count;
+  };
+  std::vector<Part> parts;
+  std::vector<Operand> operands;
+  double cycles = 0;
+  require(node["chains"].list().size() == node.results.size() && !node.results.empty(),
+          "each chain has one result");
+  for (const Value* result : node.results) {
+    const Chain chain = Chain::from_argument(node["chains"][parts.size()]);
+    kernels::Map map = chain.compile();
+    const Tensor out = p.result(result).expect(chain.calls.back().type);
+    const size_t first = operands.size();
+    operands.push_back({out.address, 1});
+    for (const Value* value : chain.inputs) {
+      require(value != nullptr, "an input is missing");
+      const Tensor input = p.contiguous(p.read(value));
+      if (input.count() != 1) input.expect(input.dtype, out.sizes);
+      operands.push_back({input.address, input.count() == 1 ? 0 : 1});
+    }
+    cycles += 500 + map.cycles() * static_cast<double>(out.count());
+    parts.push_back({std::move(map), first, operands.size(), out.count()});
+  }
+  p.emit(
+      [=](const Call& call) {
+        call.team.split(std::ssize(parts), cycles / static_cast<double>(parts.size()),
+                        [&](int64_t begin, int64_t end, const Team&) {
+                          std::array<kernels::Block, kernels::Map::kMaxInputs + 1> blocks;
+                          for (const Part& part : std::span(parts).subspan(begin, end - begin)) {
+                            for (size_t i = part.first; i < part.end; ++i)
+                              blocks[i - part.first] = {call.at<std::byte>(operands[i].address), 0,
+                                                        operands[i].stride};
+                            part.map.run(1, part.count, &blocks[1], blocks[0]);
+                          }
+                        });
+      },
+      cycles);
+}
+
 /// scalar(value): arithmetic on symbols, as a tensor with no dimensions.
 void scalar(Planning& p, const Node& node) {
   p.define(node.result(),
@@ -79,6 +128,7 @@ void arange(Planning& p, const Node& node) {
 
 Definitions elementwise() {
   Definitions all{{.schema = "map(List chain)", .plan = map},
+                  {.schema = "maps(List chains)", .plan = maps},
                   {.schema = "scalar(number value)", .plan = scalar, .cycles = 1},
                   {.schema = "arange(number start, number step)", .plan = arange, .cycles = 1}};
   constexpr std::array kOperands{"(Real a)", "(Real a, Real b)", "(Real a, Real b, Real c)"};

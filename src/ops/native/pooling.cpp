@@ -12,7 +12,9 @@ bool counts_padding(const Node& node) {
 
 /// pool(x, kind, size, stride, dilation, padding): the kind is "max", "mean", or "padded_mean",
 /// which counts the padding. A second result gets the int32 places of the maxima.
+/// One that `is_deferred` is planned by the `to_bytes` that reads it.
 void pool(Planning& p, const Node& node) {
+  if (node.find("is_deferred") != nullptr) return;
   const Tensor x = p.dense(p.read(node["x"]).expect(DType::f32, 4), channels_last());
   const Tensor out = p.result(node.result(), channels_last()).expect(DType::f32);
   const kernels::Window w = window_of(p, node, x, out, p.integers(node["size"].shape()));
@@ -64,7 +66,7 @@ void pool_gradient(Planning& p, const Node& node) {
 
 Definitions pooling() {
   return {
-      {.schema = "pool(Tensor x, str kind, List size, List stride, List dilation, List padding)",
+      {.schema = "pool(Tensor x, str kind, List size, List stride, List dilation, List padding, [bool is_deferred])",
        .plan = pool},
       {.schema = "pool_gradient(Tensor grad, [Tensor? places], str kind, List size, List stride,"
                  " List dilation, List padding)",

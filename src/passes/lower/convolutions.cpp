@@ -45,6 +45,10 @@ Value* convolve(Lowering& l, Value* x, Value* filters, const Geometry& g, const 
   // the gradients by far more than it does the result. In the backward pass nothing can tip.
   if (l.purpose == Purpose::training && l.name() == "convolution" && method.patch() == 4)
     method = ConvMethod::named("winograd2", constants(filters->sizes()), g.groups);
+  // Half precision is read in place, which halves what comes from memory.
+  if (!is_half(l.source().result()->dtype()) && l.purpose == Purpose::inference)
+    method = method.for_kept_filters(constants(filters->sizes()),
+                                     as_integer(l.graph().example(product(with_size(sizes, 1, 1)))));
   Value* packed =
       method.packed_floats == 0
           ? nullptr
