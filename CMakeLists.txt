@@ -56,7 +56,7 @@ strop_layer(runtime strop_ops)
 strop_layer(passes strop_runtime)
 strop_layer(store strop_base nlohmann_json::nlohmann_json strop_deflate)
 strop_layer(tune strop_base)
-strop_layer(engine strop_runtime strop_store)
+strop_layer(engine strop_passes strop_store)
 
 # So a new op needs no line in any list.
 file(GLOB op_files CONFIGURE_DEPENDS src/ops/native/*.cpp)
@@ -70,6 +70,8 @@ target_include_directories(strop_ops PRIVATE ${CMAKE_BINARY_DIR}/generated)
 
 # It runs once for each capture, beside seconds of tracing.
 target_compile_options(strop_passes PRIVATE -O1)
+# The engine's library links this one pass, and would otherwise get them all.
+set_source_files_properties(src/passes/transpose_weights.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 # Highway has each kernel's file include itself.
 set_target_properties(strop_kernels PROPERTIES UNITY_BUILD OFF)

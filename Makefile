@@ -72,7 +72,7 @@ test-sanitizers: sanitized
 	setarch -R build/asan/tests/cpp/strop_tests --gtest_brief=1
 	setarch -R build/tsan/tests/cpp/strop_tests --gtest_brief=1 --gtest_filter='*Thread*:Team*'
 	rm -rf build/corpus && mkdir build/corpus
-	setarch -R build/asan/tests/cpp/strop_fuzz build/corpus tests/data/format-1 tests/data/generating \
+	setarch -R build/asan/tests/cpp/strop_fuzz build/corpus tests/data/format-* tests/data/generating \
 		-max_len=200000 -artifact_prefix=build/ -verbosity=0 -print_funcs=0 -timeout=20 $(FUZZ)
 
 # Idle threads must not spin, because the other worker needs their core.

@@ -12,6 +12,7 @@
 #include "graph/print.h"
 #include "runtime/program.h"
 #include "store/folder.h"
+#include "store/omissions.h"
 
 namespace strop::cli {
 namespace {
@@ -178,15 +179,19 @@ Answer inspect(const Request& request) {
       ties[alias] = owner;
     }
   }
+  const std::vector<std::string> omitted = store::omitted_from(files[0]);
+  for (const std::string& name : omitted) tree.add(name, 0, "left out by keep_originals=False");
   const bool is_own = have_checksums(files);
-  const std::string summary = str(
-      is_own ? str("Strop format ", store::kFormatVersion) : "Plain safetensors", ": ",
-      tensors.size(), " tensors", source_of(files, request.file), ", ", size_text(bytes), "\n\n");
-  Answer answer{{{"format_version", is_own ? Json(store::kFormatVersion) : Json()},
+  const int version = store::format_version(files[0].header());
+  const std::string summary =
+      str(is_own ? str("Strop format ", version) : "Plain safetensors", ": ", tensors.size(),
+          " tensors", source_of(files, request.file), ", ", size_text(bytes), "\n\n");
+  Answer answer{{{"format_version", is_own ? Json(version) : Json()},
                  {"files", names_of(files)},
                  {"bytes", bytes},
                  {"tensors", std::move(tensors)},
                  {"ties", ties},
+                 {"omitted", omitted},
                  {"program", nullptr}},
                 summary};
   tree.print(answer.text);
@@ -201,6 +206,7 @@ Answer verify(const Request& request) {
   for (const store::Reader& file : files) {
     tensors += file.header().entries.size();
     file.verify(file.everything(), pool, [](int64_t) {});
+    store::omitted_from(file);
     if (has_program(file)) check_programs(file, engine::Package::kKey);
     if (generates(file)) engine::Decoder::open(file, {.threads = 1, .verify = false});
     if (!is_trainable(file)) continue;

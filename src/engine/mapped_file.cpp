@@ -2,6 +2,8 @@
 
 #include <cstring>
 
+#include "passes/transpose_weights.h"
+
 namespace strop::engine {
 
 MappedFile::MappedFile(const store::Reader& file, const Options& options)
@@ -17,6 +19,8 @@ std::unique_ptr<const PlainPackage> MappedFile::load(const store::Reader& file,
   if (!foreign.empty())
     throw Error(Error::Kind::needs_torch,
                 str(file.path().string(), ": it needs libtorch for ", foreign));
+  Fusions ignored;
+  for (Package::Part& part : package.programs) transpose_weights(part.graph, ignored);
   return std::make_unique<const PlainPackage>(
       std::move(package), [&](const std::string& name, strop::DType dtype) {
         const store::Entry& entry = *file.find(name);

@@ -5,6 +5,7 @@
 
 #include "aten/checkpoint.h"
 #include "aten/opened.h"
+#include "store/omissions.h"
 #include "store/state.h"
 
 namespace strop {
@@ -91,6 +92,7 @@ struct OpenedModule::Programs {
 
 OpenedModule::OpenedModule(const std::filesystem::path& path) {
   const Checkpoint file(path);
+  store::require_originals(file.reader(), "be an OpenedModule, which runs in full precision");
   Package inference = Package::read(file.reader());
   // Quantized weights were only checked as they are in the file, and these may change.
   for (Package::Part& part : inference.programs) dequantize_weights(part.graph);

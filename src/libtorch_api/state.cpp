@@ -9,6 +9,7 @@
 #include "distributed/random_state.h"
 #include "libtorch_api/frontend.h"
 #include "libtorch_api/sharded_state.h"
+#include "store/omissions.h"
 #include "store/parameter_groups.h"
 #include "store/state.h"
 
@@ -127,6 +128,7 @@ class Loading {
  public:
   Loading(const State& state, const store::Path& path, bool strict, int rank)
       : file_(path), names_(parameter_names_in(state)), is_strict_(strict) {
+    store::require_originals(file_.reader(), "be loaded as a checkpoint");
     modules_ = std::ranges::count_if(state.entries, [](const State::Entry& entry) {
       return std::holds_alternative<Module*>(entry.value);
     });

@@ -32,6 +32,15 @@ const Op& op_of(const Node& node) {
   return node.is_foreign() || node.op == "output" ? kNone : op_named(node.op);
 }
 
+std::vector<Value*> inputs_read(const Node& node) {
+  std::vector<Value*> inputs = node.inputs();
+  const Op& op = op_of(node);
+  if (op.read_for_sizes == nullptr) return inputs;
+  for (const Argument* operand : op.read_for_sizes(node))
+    inputs.erase(std::ranges::find(inputs, operand->value()));
+  return inputs;
+}
+
 void plan_node(Planning& planning, const Node& node) {
   try {
     const Op& op = op_named(node.op);

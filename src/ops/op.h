@@ -10,6 +10,8 @@
 namespace strop {
 
 using Types = std::vector<Type>;
+/// Some of a node's arguments, or of the items in their lists, each of which is one tensor.
+using ArgumentPlaces = std::vector<const Argument*>;
 
 /// The one definition of a native op. Each lies in src/ops/native, beside its `plan` function.
 struct Op {
@@ -47,6 +49,11 @@ struct Op {
   bool (*takes_loose)(const Node&) = nullptr;
   /// Its result is kept between calls, if it follows from parameters alone.
   bool is_kept = false;
+  /// That result is the same on every processor, so a file may hold it in its parameter's place.
+  bool is_portable = false;
+  /// The operands of this node of which `plan` reads only the sizes and the dtype, because another
+  /// holds their elements. A file may leave them out, and their strides are then zero.
+  ArgumentPlaces (*read_for_sizes)(const Node&) = nullptr;
   /// Its first result may be in half precision where float32 is expected.
   bool writes_half = false;
 
@@ -60,6 +67,9 @@ const std::vector<Op>& all_ops();
 const Op& op_named(std::string_view name);
 /// For an output or a foreign node, it is an op with no arguments and no traits.
 const Op& op_of(const Node& node);
+
+/// The node's inputs, repeats included, less those that it reads only for their sizes.
+std::vector<Value*> inputs_read(const Node& node);
 
 /// Plans one native node. An error gains the node's path and op.
 void plan_node(Planning& planning, const Node& node);

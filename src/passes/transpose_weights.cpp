@@ -6,7 +6,7 @@
 #include <set>
 
 #include "base/memory.h"
-#include "passes/builder.h"
+#include "ops/op.h"
 
 namespace strop {
 namespace {
@@ -31,6 +31,12 @@ bool would_gain(const Node& linear, size_t index) {
   if (sizes.empty() || weight->rank() != 2) return false;
   const auto rows = product(std::span(sizes).first(sizes.size() - 1)).constant();
   return !rows || (*rows >= kFewestRows && *rows <= kMostRows);
+}
+
+/// Without a `Builder`, so that the engine's library needs no other file of this folder.
+Value* add_before(Graph& graph, const Node& user, const char* op, const Arguments& arguments) {
+  return graph.add_node(op, arguments, op_named(op).results({arguments}), user.path, &user)
+      .result();
 }
 
 }  // namespace
@@ -65,8 +71,8 @@ void transpose_weights(Graph& graph, Fusions& fusions) {
     std::vector<Value*> weights = (*node)["weights"].values();
     for (size_t i = 0; i < weights.size(); ++i) {
       if (!chosen.contains(weights[i]) || !would_gain(*node, i)) continue;
-      Builder b(graph, node);
-      weights[i] = b.transpose(b.make("pack_transposed", {{"weight", weights[i]}}), 0, 1);
+      Value* copy = add_before(graph, *node, "pack_transposed", {{"weight", weights[i]}});
+      weights[i] = add_before(graph, *node, "permute", {{"x", copy}, {"dims", Dims{1, 0}}});
       ++fusions["transposed_weight"];
     }
     graph.set(*node, "weights", weights);

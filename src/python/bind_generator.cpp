@@ -6,6 +6,7 @@
 #include "aten/internals.h"
 #include "aten/torch_pool.h"
 #include "engine/decoder.h"
+#include "passes/transpose_weights.h"
 #include "python/bindings.h"
 #include "python/packages.h"
 
@@ -32,8 +33,13 @@ class BoundGenerator {
                  const TensorsByName& weights)
       : origin_(origin_of(weights)) {
     const auto load = [&](std::string_view text) {
+      engine::Package package = parse_package(text, constants);
+      // A copy of a weight that cannot be watched would be made again for every generation.
+      if (are_watched(weights)) {
+        for (auto& part : package.programs) transpose_weights(part.graph, fusions_);
+      }
       return std::make_unique<const engine::PlainPackage>(
-          parse_package(text, constants),
+          std::move(package),
           [&](const std::string& name, DType) { return view_of(name, weights.at(name)); });
     };
     decoder_ = std::make_shared<const engine::Decoder>(engine::Rules::parse(rules), load(step),
@@ -44,14 +50,19 @@ class BoundGenerator {
   bool holds(const TensorsByName& weights) const {
     const bool has_copies = decoder_->step->derives_weights() ||
                             (decoder_->encoder && decoder_->encoder->derives_weights());
-    const auto is_watched = [](const auto& entry) { return watch(entry.second) != 0; };
-    return origin_of(weights) == origin_ &&
-           (!has_copies || std::ranges::all_of(weights, is_watched));
+    return origin_of(weights) == origin_ && (!has_copies || are_watched(weights));
   }
+
+  /// Those that were made when it was loaded.
+  const Fusions& fusions() const { return fusions_; }
 
   engine::Generator generator() const { return engine::Decoder::generator_of(decoder_); }
 
  private:
+  static bool are_watched(const TensorsByName& weights) {
+    return std::ranges::all_of(weights, [](const auto& entry) { return watch(entry.second) != 0; });
+  }
+
   static Dims origin_of(const TensorsByName& weights) {
     Dims origin;
     for (const auto& [name, tensor] : weights) {
@@ -66,6 +77,7 @@ class BoundGenerator {
   }
 
   Dims origin_;
+  Fusions fusions_;
   std::shared_ptr<const engine::Decoder> decoder_;
 };
 
@@ -118,6 +130,7 @@ void bind_generator(py::module_& module) {
       .def(py::init<std::string_view, std::string_view, const std::optional<std::string>&,
                     const TensorsByName&, const TensorsByName&>())
       .def("holds", &BoundGenerator::holds)
+      .def("fusions", &BoundGenerator::fusions)
       .def("settings",
            [](const BoundGenerator& self) {
              return GenerationSettings(self.generator().settings());

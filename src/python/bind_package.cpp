@@ -1,11 +1,17 @@
 // The programs of exported files.
 #include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include <cstring>
+#include <deque>
 
+#include "aten/aten_memory.h"
+#include "aten/internals.h"
 #include "aten/opened.h"
+#include "aten/torch_pool.h"
+#include "passes/omit_originals.h"
 #include "python/bindings.h"
 #include "python/calling.h"
 #include "python/packages.h"
@@ -53,6 +59,40 @@ std::pair<std::string, TensorsByName> encode(const std::vector<std::string>& inp
   return encoded(package, prefix);
 }
 
+/// The packages' new texts, the new tensors that they read, and the names of those that they no
+/// longer do. `tensors` has their weights and their constants.
+std::tuple<std::vector<std::string>, TensorsByName, std::set<std::string>> without_originals(
+    const std::vector<std::pair<std::string, std::string>>& prefixes_and_texts,
+    const TensorsByName& tensors) {
+  std::deque<engine::Package> packages;
+  std::vector<StoredProgram> programs;
+  for (const auto& [prefix, text] : prefixes_and_texts) {
+    for (auto& part : packages.emplace_back(parse_package(text, tensors)).programs)
+      programs.push_back({&part.graph, &part.sources});
+  }
+  const auto weight_named = [&](const std::string& name) {
+    const at::Tensor& tensor = tensors.at(name);
+    const auto dtype = from_torch(tensor.scalar_type());
+    if (!dtype || !is_plain_cpu_tensor(tensor)) fail("'", name, "' is not a plain CPU tensor");
+    return Actual{static_cast<std::byte*>(const_cast<void*>(tensor.const_data_ptr())), *dtype,
+                  tensor.sizes(), tensor.strides()};
+  };
+  Omission omission = omit_originals(programs, weight_named, torch_pool());
+  std::vector<std::string> texts;
+  TensorsByName added;
+  for (const engine::Package& package : packages) {
+    auto [text, constants] = encoded(package, prefixes_and_texts[texts.size()].first);
+    texts.push_back(std::move(text));
+    added.merge(constants);
+  }
+  for (const auto& [name, copy] : omission.copies) {
+    added[name] = at::from_blob(
+        copy.elements->data(), copy.sizes, [owner = copy.elements](void*) {},
+        at::dtype(to_torch(copy.dtype)).device(at::kCPU));
+  }
+  return {std::move(texts), std::move(added), std::move(omission.originals)};
+}
+
 py::list run(const Opened& opened, ModuleCache& cache, std::vector<at::Tensor> inputs,
              const py::list& weights) {
   const size_t chosen = opened.choose(inputs);
@@ -83,6 +123,7 @@ engine::Package parse_package(std::string_view text, const TensorsByName& consta
 void bind_package(py::module_& module) {
   bind_generator(module);
   module.def("encode_package", &encode);
+  module.def("omit_originals", &without_originals);
   module.def("dequantize_package",
              [](std::string_view text, const TensorsByName& constants, const std::string& prefix) {
                engine::Package package = parse_package(text, constants);

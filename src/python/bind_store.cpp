@@ -8,6 +8,7 @@
 #include "python/transferring.h"
 #include "store/folder.h"
 #include "store/names.h"
+#include "store/omissions.h"
 
 namespace strop {
 namespace {
@@ -41,6 +42,7 @@ void bind_store(py::module_& module) {
     }
   });
 
+  module.attr("OMITTED_KEY") = store::kOmittedKey;
   module.def("save_tensors", [](const store::Path& path, const NamedTensors& tensors,
                                 const std::map<std::string, std::string>& metadata,
                                 const py::object& report) {
@@ -53,6 +55,11 @@ void bind_store(py::module_& module) {
       .def("metadata", [](const Checkpoint& self) { return self.reader().header().metadata; })
       .def("has_checksums",
            [](const Checkpoint& self) { return self.reader().header().checksums.has_value(); })
+      .def("omitted", [](const Checkpoint& self) { return store::omitted_from(self.reader()); })
+      .def("require_originals",
+           [](const Checkpoint& self, const std::string& purpose) {
+             store::require_originals(self.reader(), purpose);
+           })
       .def("view", &Checkpoint::view)
       .def("verify",
            [](const Checkpoint& self,

@@ -61,6 +61,17 @@ std::vector<Program::Derived> find_derived(const Graph& graph) {
   return derived;
 }
 
+void refuse_reads_of_omitted(const Graph& graph) {
+  const auto is_omitted = [](const Value* value) {
+    return value->producer != nullptr && value->producer->op == "omitted";
+  };
+  for (const Node& node : graph.nodes()) {
+    if (std::ranges::any_of(node.inputs(), is_omitted) &&
+        std::ranges::any_of(inputs_read(node), is_omitted))
+      throw NodeError(node.path, node.op, "it reads a weight that keep_originals=False left out");
+  }
+}
+
 std::vector<Program::RaggedInput> find_ragged_inputs(const Graph& graph) {
   const auto symbol_of = [](const Input& input) {
     if (input.value == nullptr) return input.number.as_symbol().value_or(-1);
@@ -83,6 +94,7 @@ std::vector<Program::RaggedInput> find_ragged_inputs(const Graph& graph) {
 
 Program::Program(Graph graph, const ForeignOps& foreign) : graph_(std::move(graph)) {
   verify(graph_);
+  refuse_reads_of_omitted(graph_);
   derived_ = find_derived(graph_);
   ragged_inputs_ = find_ragged_inputs(graph_);
   std::vector<bool> kept(graph_.value_count());

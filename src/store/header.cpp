@@ -13,6 +13,7 @@
 
 #include "base/error.h"
 #include "base/memory.h"
+#include "store/omissions.h"
 
 namespace strop::store {
 namespace {
@@ -274,12 +275,15 @@ Header Header::parse(std::string_view text, int64_t data_bytes) {
   // One flipped bit cannot hide all three.
   if (version || own || sums) {
     const bool is_whole = own == own_checksum(std::string(text)).first;
-    require(!version || version == std::to_string(kFormatVersion),
+    require(!version || version == std::to_string(kFormatVersion) ||
+                version == std::to_string(kVersionWithOmissions),
             is_whole ? "it" : "it is damaged, or it", " has format version ", version.value_or(""),
-            ", and this release of Strop reads up to ", kFormatVersion);
+            ", and this release of Strop reads up to ", kVersionWithOmissions);
     require(is_whole && version && sums,
             "its header does not match its checksum: it is damaged, or another program has "
             "rewritten it");
+    require(version == std::to_string(format_version(header)),
+            "its format version does not agree with '", kOmittedKey, "'");
   }
   check_coverage(header, data_bytes);
   if (const auto ties = sums ? take(header, kTies) : std::nullopt) read_ties(header, *ties);
@@ -317,7 +321,7 @@ int64_t Header::lay_out() {
 std::string Header::encode() const {
   std::map<std::string, std::string> all = metadata;
   all.try_emplace("format", "pt");  // Hugging Face's loaders ask for it.
-  all[kVersion] = std::to_string(kFormatVersion);
+  all[kVersion] = std::to_string(format_version(*this));
   std::string& sums = all[kChecksums];
   for (const uint32_t sum : checksums.value_or(std::vector<uint32_t>())) sums += hex(sum);
   if (!ties.empty()) all[kTies] = Json(ties).dump();

@@ -131,7 +131,9 @@ def _read_file(path: Path) -> Any:
             start = file.read(9)
         if start[8:] != b"{" and start.startswith((b"PK\3\4", b"\x80")):
             return _read_pickled(path)
-    return tree_of(native.Checkpoint(path))
+    checkpoint = native.Checkpoint(path)
+    checkpoint.require_originals("be loaded as a checkpoint")
+    return tree_of(checkpoint)
 
 
 def metadata_in(tree: Any) -> dict[str, str]:

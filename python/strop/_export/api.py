@@ -138,6 +138,7 @@ def export(
     train: bool = False,
     dynamic_shapes: Any = None,
     generate: bool = False,
+    keep_originals: bool = True,
 ) -> Report:
     """Writes the model's program and weights as one file, which runs without its source.
 
@@ -147,6 +148,8 @@ def export(
 
     With `train`, the file also holds the programs for calls with gradients, in both modes.
     With `generate`, it holds what a Transformers model needs to generate, and takes no example.
+    Without `keep_originals`, a weight that is only read in fewer bits is stored only so; the file
+    then runs as it is, and cannot be loaded as a checkpoint or be given other weights.
     If the model is sharded, every rank must call this.
     """
     if path is None and isinstance(args, str | os.PathLike):
@@ -159,14 +162,16 @@ def export(
         raise TypeError("train=True takes the module itself: an ExportedProgram has only one mode")
     if generate and (train or dynamic_shapes is not None or isinstance(model, ExportedProgram)):
         raise TypeError("generate=True takes the module itself, without train or dynamic_shapes")
+    if train and not keep_originals:
+        raise TypeError("train=True needs the original weights, so keep_originals must be True")
     group = ranks_sharing(model)
     if group is not None and isinstance(model, nn.Module):
         with gathered(model):
             model = copy.deepcopy(unwrap(model))
     with _parallel.together(group, "exporting a model"):
-        is_writer = group is None or group.rank == 0
+        written = path if group is None or group.rank == 0 else None
         return _export(
-            model, args, kwargs, dynamic_shapes, train, generate, path if is_writer else None
+            model, args, kwargs, dynamic_shapes, train, generate, keep_originals, written
         )
 
 
@@ -177,6 +182,7 @@ def _export(
     dynamic_shapes: Any,
     train: bool,
     generate: bool,
+    keep_originals: bool,
     path: PathLike | None,
 ) -> Report:
     if isinstance(args, Mapping):
@@ -192,6 +198,8 @@ def _export(
         texts, constants = (
             exported_by(model, train) if isinstance(model, Opened) else contents.encode_all()
         )
+        if not keep_originals:
+            texts, constants = contents.omit_originals(texts, constants)
         report = _report(native.Package(texts[PROGRAM_KEY], constants), contents)
     except (native.Failure, UntranslatableError, NotImplementedError) as error:
         raise ValueError(f"the model cannot be exported: {error}") from None

@@ -13,6 +13,11 @@ from strop._export.opened import GENERATION_KEY, INFERENCE_KEYS, LAYOUT_KEY, PRO
 from strop._native import native
 
 
+def _prefix_of(key: str) -> str:
+    """Of the names of a package's constants."""
+    return "strop" if key == PROGRAM_KEY else key
+
+
 class Contents:
     """A file in the making."""
 
@@ -29,6 +34,7 @@ class Contents:
                 key for key in self.layout["parameters"] if state[key].requires_grad
             ]
         self._names = {id(x): key for key, x in reversed(state.items())}
+        self._first_names = {key: self._names[id(x)] for key, x in state.items()}
         self._kept: list[Any] = [state]
         self.rules: dict[str, Any] | None = None  # If it generates.
         # By key; the most general last.
@@ -53,7 +59,7 @@ class Contents:
             list(pytrees.names(results, "" if is_named else "output")),
             json.dumps(structure),
             [(each.program, each.sources) for each in self.programs[key]],
-            "strop" if key == PROGRAM_KEY else key,
+            _prefix_of(key),
         )
 
     def encode_all(self) -> tuple[dict[str, str], dict[str, Tensor]]:
@@ -79,6 +85,38 @@ class Contents:
                 each.program = each.program.quantized(
                     [by_name.get(x, full) if isinstance(x, str) else full for x in each.sources]
                 )
+
+    def omit_originals(
+        self, texts: dict[str, str], constants: dict[str, Tensor]
+    ) -> tuple[dict[str, str], dict[str, Tensor]]:
+        """Gives the texts and constants with which to write it then."""
+        keys, tensors = [key for key in INFERENCE_KEYS if key in texts], self.collector.tensors
+        narrowed, added, originals = native.omit_originals(
+            [(_prefix_of(key), texts[key]) for key in keys], {**tensors, **constants}
+        )
+        if not originals:
+            return texts, constants
+        read = {name for text in narrowed for name in native.Package(text, added).weights}
+        tied = {key for key, first in self._first_names.items() if first in originals}
+        omitted = originals | (tied - read)
+        for name in omitted:
+            tensors.pop(name, None)
+        record = self.tree.module
+        assert record is not None
+        # They keep their places among the keys.
+        nothing = native.StateNode.of_scalar(native.StateKind.plain, None, False)
+        values = record.values | {key: nothing for key in record.keys if key in omitted}
+        self.tree = native.StateNode.of_module(
+            record.path, record.keys, values, record.versions, record.choices
+        )
+        return (
+            {
+                **texts,
+                **dict(zip(keys, narrowed, strict=True)),
+                native.OMITTED_KEY: json.dumps(sorted(omitted)),
+            },
+            {name: x for name, x in constants.items() if name in read} | added,
+        )
 
     def write(
         self, path: PathLike, texts: Mapping[str, str], constants: Mapping[str, Tensor]

@@ -27,8 +27,35 @@ LAYOUT_KEY = "strop.layout"
 Root = TypeVar("Root", bound=nn.Module)
 
 
+def _without_originals(what: str) -> str:
+    return f"{what}: the model was exported with keep_originals=False, which left out weights"
+
+
+def _refuse_state_dict(*_: Any) -> None:
+    raise RuntimeError(_without_originals("its state can be neither saved nor loaded"))
+
+
 class Part(nn.Module):
     """Holds the state of one of the original's modules. Only the whole model can be called."""
+
+    _strop_omitted: frozenset[str] = frozenset()  # Its parameters that are not in the file.
+
+    def __getattr__(self, name: str) -> Any:
+        if name in self._strop_omitted:
+            raise AttributeError(_without_originals(f"'{name}' cannot be read"))
+        return super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self._refuse_omitted(name)
+        super().__setattr__(name, value)
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        self._refuse_omitted(name)
+        super().register_parameter(name, param)
+
+    def _refuse_omitted(self, name: str) -> None:
+        if name in self._strop_omitted:
+            raise RuntimeError(_without_originals(f"'{name}' cannot be replaced"))
 
     def __getitem__(self, key: int | str) -> nn.Module:
         """By the original's number or name. Children that had no state are absent."""
@@ -51,7 +78,9 @@ class PartWithExtraState(Part):
         self._strop_extra = state
 
 
-def tree_for(root: Root, state: Mapping[str, Any], parameters: Collection[str]) -> Root:
+def tree_for(
+    root: Root, state: Mapping[str, Any], parameters: Collection[str], omitted: Collection[str] = ()
+) -> Root:
     """Gives `root` the children, parameters and buffers that make this its state dict."""
     made: dict[int, nn.Parameter] = {}
     for key, value in state.items():
@@ -60,6 +89,9 @@ def tree_for(root: Root, state: Mapping[str, Any], parameters: Collection[str]) 
         for parent in parents:
             children = _private.children_of(owner)
             owner = children.get(parent) or children.setdefault(parent, Part())  # type: ignore[assignment]
+        if key in omitted and isinstance(owner, Part):
+            owner._strop_omitted |= {name}
+            continue
         if name == _private.EXTRA_STATE and isinstance(owner, Part):
             owner.__class__ = (
                 OpenedWithExtraState if isinstance(owner, Opened) else PartWithExtraState
@@ -69,6 +101,11 @@ def tree_for(root: Root, state: Mapping[str, Any], parameters: Collection[str]) 
         if key in parameters:
             value = made.setdefault(id(value), nn.Parameter(value, requires_grad=False))
         _private.adopt_state(owner, name, value)
+    # From the root down, so that a load is refused before it has changed anything.
+    for module in root.modules() if omitted else ():
+        if any(getattr(part, "_strop_omitted", None) for part in module.modules()):
+            module.register_state_dict_pre_hook(_refuse_state_dict)
+            module.register_load_state_dict_pre_hook(_refuse_state_dict)
     return root
 
 
@@ -122,17 +159,22 @@ class _Bound:
 class Opened(Part, EngineModule):
     """Runs exported programs on its own parameters, as they are at each call."""
 
+    _strop_has_originals = True
+
     def __init__(
         self,
         texts: dict[str, str],
         constants: dict[str, Tensor],
         state: Mapping[str, Any],
         layout: Mapping[str, Any],
+        omitted: Collection[str] = (),
     ) -> None:
         super().__init__()
         self._strop_source = texts, constants
         self._strop_lossy = bool(layout.get("lossy", False))
-        tree_for(self, state, set(layout["parameters"])).train(layout.get("training", False))
+        self._strop_has_originals = not omitted
+        tree_for(self, state, set(layout["parameters"]), omitted)
+        self.train(layout.get("training", False))
         trainable = set(layout.get("trainable", ()))
         for key, parameter in self.named_parameters():
             parameter.requires_grad_(key in trainable)
@@ -199,6 +241,10 @@ def follow_changes(model: Opened) -> None:
     """A lossy program was checked on the weights in its file, and lasts until they change."""
     _, _, _, pins, fingerprints = model._strop
     if fingerprints is not None and not fingerprints.hold():
+        if not model._strop_has_originals:
+            raise RuntimeError(
+                _without_originals("its parameters have changed, and it cannot return to fp32")
+            )
         texts, constants = model._strop_source
         for key in texts.keys() & INFERENCE_KEYS:
             text, more = native.dequantize_package(texts[key], constants, f"{key}.widened")

@@ -65,6 +65,7 @@ def open(path: PathLike) -> nn.Module:
             keys = [PROGRAM_KEY, *((TRAIN_KEY, EVAL_KEY) if TRAIN_KEY in metadata else ())]
             keys += [key for key in (ENCODER_KEY, GENERATION_KEY) if key in metadata]
             kind = OpenedGenerator if GENERATION_KEY in metadata else Opened
-            return kind({key: metadata[key] for key in keys}, constants, state, layout)
+            texts = {key: metadata[key] for key in keys}
+            return kind(texts, constants, state, layout, set(file.omitted()))
         except (KeyError, TypeError, AttributeError, RecursionError, json.JSONDecodeError) as error:
             raise LoadError(f"its program is not valid: {error!r}") from None

@@ -58,6 +58,10 @@ void grouped_linear(Planning& p, const Node& node) {
                                    : kernels::int8_scratch_bytes(depth));
 }
 
+ArgumentPlaces packed_experts(const Node& node) {
+  return node.find("packed") != nullptr ? ArgumentPlaces{&node["weights"]} : ArgumentPlaces();
+}
+
 Types grouped_linear_results(const ArgumentView& a) {
   return {{DType::f32, {a.sizes("x").at(0), a.sizes("weights").at(2)}}};
 }
@@ -68,7 +72,8 @@ Definitions experts() {
   return {
       {.schema = with_arithmetic("grouped_linear(Real x, Real weights, Tensor ends, [List packed]"),
        .plan = grouped_linear,
-       .results = grouped_linear_results}};
+       .results = grouped_linear_results,
+       .read_for_sizes = packed_experts}};
 }
 
 }  // namespace strop::ops

@@ -13,8 +13,21 @@ struct Table {
   Tensor ids, weights;
 };
 
+bool is_in_bytes(const Argument& part) {
+  return part.get<Value*>() == nullptr && part.list().size() > bag::kPacked;
+}
+
+ArgumentPlaces packed_tables(const Node& node) {
+  ArgumentPlaces tables;
+  for (const Argument& part : node["parts"].list()) {
+    if (is_in_bytes(part)) tables.push_back(&part[bag::kTable]);
+  }
+  return tables;
+}
+
 Table plan_table(Planning& p, const Argument& part, const Tensor& out, int64_t column) {
-  const Tensor table = p.with_rows(p.read(part[bag::kTable]).expect_real(2));
+  Tensor table = p.read(part[bag::kTable]).expect_real(2);
+  if (!is_in_bytes(part)) table = p.with_rows(table);
   Tensor ids = part[bag::kOffsets].none()
                    ? p.with_rows(p.read(part[bag::kIds]).expect(DType::i64, 2))
                    : p.read_vector(part[bag::kIds]).expect(DType::i64);
@@ -30,7 +43,7 @@ Table plan_table(Planning& p, const Argument& part, const Tensor& out, int64_t c
                  .id_count = ids.sizes.back(),
                  .out_stride = out.strides[0]},
                 table};
-  if (part.list().size() > bag::kPacked) {
+  if (is_in_bytes(part)) {
     planned.table.dtype = DType::f32;
     planned.table.address =
         p.read_vector(part[bag::kPacked])
@@ -107,7 +120,10 @@ void bags(Planning& p, const Node& node) {
 }  // namespace
 
 Definitions lookup() {
-  return {{.schema = "bags(RealList parts)", .plan = bags, .takes_ragged = true}};
+  return {{.schema = "bags(RealList parts)",
+           .plan = bags,
+           .takes_ragged = true,
+           .read_for_sizes = packed_tables}};
 }
 
 }  // namespace strop::ops

@@ -9,6 +9,21 @@
 namespace strop::ops {
 namespace {
 
+bool has_packed_copy(const Node& linear, size_t weight) {
+  const Argument* packed = linear.find("packed");
+  return packed != nullptr && !packed->none() && !(*packed)[weight].none();
+}
+
+ArgumentPlaces packed_weights(const Node& linear) {
+  ArgumentPlaces weights;
+  for (size_t i = 0; i < linear["weights"].list().size(); ++i) {
+    if (has_packed_copy(linear, i) &&
+        precision_named(linear["packed"][i][1].text()) != Precision::full)
+      weights.push_back(&linear["weights"][i]);
+  }
+  return weights;
+}
+
 /// linear(x, weights, epilogues, packed, spans): one result for each weight, which is depth x cols.
 /// The leading dimensions of `x` and of a result count rows; only their products have to agree.
 /// `packed` is optional: for each weight, none or [the result of `pack_weight`, its precision], and
@@ -27,7 +42,7 @@ void linear(Planning& p, const Node& node) {
     require(out.rank() >= 1 && weight.rank() == 2 && out.sizes.back() == weight.sizes[1],
             "a weight of ", weight.sizes, " cannot give ", out.sizes);
     Product product{weight, Epilogue(p, node["epilogues"][i], out, natural_order(out.rank()))};
-    if (packed != nullptr && !packed->none() && !(*packed)[i].none()) {
+    if (has_packed_copy(node, i)) {
       product.packed = p.read_vector((*packed)[i][0]);
       product.precision = precision_named((*packed)[i][1].text());
       if ((*packed)[i].list().size() > 2) {
@@ -137,7 +152,8 @@ Definitions matmul() {
            .plan = linear,
            .results = linear_results,
            .first_inner_dim = last_dim,
-           .has_weights = true},
+           .has_weights = true,
+           .read_for_sizes = packed_weights},
           {.schema = "pack_transposed(Tensor weight)",
            .plan = pack_transposed,
            .results = pack_transposed_results,

@@ -76,6 +76,13 @@ void pack_table(Planning& p, const Node& node) {
       static_cast<double>(table.count()));
 }
 
+/// omitted(): stands for a weight that a file has left out, among the operands that are read only
+/// for their sizes. A `Program` refuses any other use.
+void omitted(Planning& p, const Node& node) {
+  const Tensor element = p.allocate(node.result()->dtype(), {});
+  p.define(node.result(), element.view(element.broadcast_to(p.sizes(node.result()))));
+}
+
 Types pack_weight_results(const ArgumentView& a) {
   const Dims sizes = Argument(a.sizes("weight")).integers();
   const Precision precision = precision_named(a["precision"].text());
@@ -115,12 +122,15 @@ Definitions quantization() {
            "pack_weight(Tensor weight, str precision, [Tensor input_factors], [Tensor importance])",
        .plan = pack_weight,
        .results = pack_weight_results,
-       .is_kept = true},
-      {.schema = "pack_cast(Tensor x)", .plan = pack_cast, .is_kept = true},
+       .is_kept = true,
+       .is_portable = true},
+      {.schema = "omitted()", .plan = omitted},
+      {.schema = "pack_cast(Tensor x)", .plan = pack_cast, .is_kept = true, .is_portable = true},
       {.schema = "pack_table(Tensor table)",
        .plan = pack_table,
        .results = pack_table_results,
-       .is_kept = true}};
+       .is_kept = true,
+       .is_portable = true}};
 }
 
 }  // namespace ops

@@ -3,6 +3,7 @@
 #include <cstring>
 #include <latch>
 
+#include "kernels/targets.h"
 #include "store/reader.h"
 #include "support.h"
 
@@ -52,6 +53,29 @@ TEST(Threads, EightShareEachFileOfFormatOne) {
     std::array<std::jthread, 8> threads;
     for (std::jthread& thread : threads) thread = std::jthread(serve);
   }
+}
+
+// These fix the layouts of what the portable ops make.
+TEST(Engine, FilesWithoutOriginalsRunOnEveryTarget) {
+  const store::Path folder = store::Path(STROP_TEST_DATA) / "format-2";
+  const auto generated = [](const store::Path& path) {
+    const auto generator = engine::Generator::open(path, {.threads = 1});
+    engine::GenerationSettings settings = generator.settings();
+    settings.max_new_tokens = 3;
+    return generator.generate(Dims{5, 6, 7}, settings).ids;
+  };
+  const engine::Tensors inputs = tensors_in("narrow.input");
+  const engine::Tensors expected = tensors_in("narrow.output");
+  on_every_unit([&] {
+    const auto model = engine::Model::open(folder / "narrow.safetensors", {.threads = 1});
+    for (const auto& [key, got] : model.run(inputs)) {
+      const auto values = got.values<float>();
+      const auto want = expected.at(key).values<float>();
+      expect_close({values.begin(), values.end()}, {want.begin(), want.end()});
+    }
+  });
+  EXPECT_EQ(generated(folder / "mixtral-int4.safetensors"),
+            generated(folder / "../generating/mixtral-int4.safetensors"));
 }
 
 TEST(Engine, ATensorConvertsToAndFromHalfPrecision) {

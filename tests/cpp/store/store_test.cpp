@@ -46,8 +46,8 @@ TEST(Store, AHeaderMustCoverItsDataExactly) {
   EXPECT_EQ(
       refusal(R"("a":{"dtype":"U8","shape":[4294967296,4294967296],"data_offsets":[0,0]})", 0),
       "a tensor has too many elements");
-  EXPECT_EQ(refusal(R"("__metadata__":{"strop.version":"2"})", 0),
-            "it is damaged, or it has format version 2, and this release of Strop reads up to 1");
+  EXPECT_EQ(refusal(R"("__metadata__":{"strop.version":"3"})", 0),
+            "it is damaged, or it has format version 3, and this release of Strop reads up to 2");
 }
 
 TEST(Store, TheLongestKeyCoversAPath) {
