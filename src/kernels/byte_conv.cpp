@@ -51,8 +51,8 @@ HWY_NOINLINE void multiply_words(const Block& block, const int64_t* starts, cons
       typename Dot::Ready columns[kVectors] = {};
 #pragma GCC unroll 4
       for (int64_t v = 0; v < kVectors; ++v) {
-        columns[v] = Dot::weights(
-            hn::LoadU(Ints(), reinterpret_cast<const int32_t*>(weights) + v * kLanes));
+        columns[v] =
+            Dot::weights(hn::LoadU(Ints(), reinterpret_cast<const int32_t*>(weights) + v * kLanes));
       }
 #pragma GCC unroll 6
       for (int64_t r = 0; r < kRows; ++r) {

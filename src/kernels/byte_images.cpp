@@ -35,13 +35,13 @@ void convolve_byte_line(const Window& w, int64_t line, const ByteImages& in, con
   const auto read = [middle](const uint8_t* from, int64_t n)
                         HWY_ATTR { return hn::Sub(load_bytes(from, n), splat(middle)); };
   const uint8_t* pixels = in.data + image * w.y.in * w.x.in * channels;
-  slide_any(DepthwiseLine<uint8_t, decltype(read)>{w, line % w.y.out, pixels, w.y.in, filters, read},
-            [=](auto& tile, int64_t x, int64_t c, int64_t lanes) __attribute__((always_inline))
-            HWY_ATTR {
+  slide_any(
+      DepthwiseLine<uint8_t, decltype(read)>{w, line % w.y.out, pixels, w.y.in, filters, read},
+      [=](auto& tile, int64_t x, int64_t c, int64_t lanes) __attribute__((always_inline)) HWY_ATTR {
 #pragma GCC unroll 8
-              for (int64_t p = 0; p < kDepthwisePixels; ++p)
-                store(tile[p][0], sums + (x + p) * channels + c, lanes);
-            });
+        for (int64_t p = 0; p < kDepthwisePixels; ++p)
+          store(tile[p][0], sums + (x + p) * channels + c, lanes);
+      });
   pour(sums, image, line * width, width, channels, in.factors, in.scales[image].step, out);
 }
 
@@ -82,7 +82,7 @@ HWY_EXPORT(convolve_byte_line);
 HWY_EXPORT(pool_byte_line);
 
 std::optional<ByteScale> ByteScale::corrected() const {
-  constexpr float kLeastUsed = 255.0F / 6;
+  constexpr float kLeastUsed = 255.0F / 8;
   const auto high = std::bit_cast<float>(above);
   const auto low = std::bit_cast<float>(below);
   const bool fits = high < 255.5F - zero && low < zero + 0.5F;

@@ -43,8 +43,7 @@ struct ByteFinish {
 };
 
 /// Has `layer(first, count)` compute images, again for those whose scale it had to correct.
-void write_images(const ByteFinish& out, int64_t batch,
-                  FunctionRef<void(int64_t, int64_t)> layer);
+void write_images(const ByteFinish& out, int64_t batch, FunctionRef<void(int64_t, int64_t)> layer);
 
 /// Turns `batch` x `pixels` x `channels` floats into bytes.
 void to_bytes(const float* in, int64_t batch, int64_t pixels, int64_t channels,

@@ -30,7 +30,8 @@ HWY_INLINE V load_bytes(const uint8_t* from, int64_t n) {
 /// The lowest of each word.
 HWY_INLINE void store_bytes(hn::Vec<Ints> words, uint8_t* to, int64_t n) {
 #if HWY_TARGET == HWY_AVX3
-  if (n >= kLanes) return hn::StoreU(hn::Vec<Bytes>{_mm512_maskz_cvtepi32_epi8(0xffff, words.raw)}, Bytes(), to);
+  if (n >= kLanes)
+    return hn::StoreU(hn::Vec<Bytes>{_mm512_maskz_cvtepi32_epi8(0xffff, words.raw)}, Bytes(), to);
   _mm512_mask_cvtepi32_storeu_epi8(to, first(n).raw, words.raw);
 #else
   const auto bytes = hn::DemoteTo(Bytes(), hn::And(words, hn::Set(Ints(), 255)));
@@ -56,7 +57,8 @@ class ByteSink {
         cols_(std::min(kWidest, filters - col)),
         scale_(out.floats == nullptr ? out.bytes.scales + image : nullptr) {
     const bool is_direct = scale_ != nullptr && !out.finish.rest;
-    const ByteScale* residual = out.residual.data != nullptr ? out.residual.scales + image : nullptr;
+    const ByteScale* residual =
+        out.residual.data != nullptr ? out.residual.scales + image : nullptr;
     for (int64_t i = 0; i < cols_; i += kLanes) {
       const int64_t n = cols_ - i;
       const auto put = [&](V v, float* to) HWY_ATTR {

@@ -117,19 +117,17 @@ void convolve_pixels(const Convolution& conv, int64_t first, int64_t count, cons
                 {first, count, 0, conv.groups * panels_of(conv)}, out);
 }
 
-void convolve(const Convolution& conv, const float* in, const float* packed, float* out,
-              const Finish& finish, const Team& team) {
+void convolve(const Convolution& conv, int64_t pixels, const float* in, const float* packed,
+              float* out, const Finish& finish, const Team& team) {
   const Window& w = conv.window;
-  const int64_t pixels = w.pixels();
   if (pixels == 0 || conv.filters == 0) return;
   const int64_t tiles = ceil_div(pixels, kTileRows);
   const auto weights = static_cast<double>(conv.depth() * conv.filters);
-  const Division::Problem problem{
-      .tiles = tiles,
-      .panels = conv.groups * panels_of(conv),
-      .image_bytes = 4.0 * static_cast<double>(pixels * w.channels),
-      .filter_bytes = 4 * weights,
-      .cycles = static_cast<double>(pixels) * weights / (2 * kLanes)};
+  const Division::Problem problem{.tiles = tiles,
+                                  .panels = conv.groups * panels_of(conv),
+                                  .image_bytes = 4.0 * static_cast<double>(pixels * w.channels),
+                                  .filter_bytes = 4 * weights,
+                                  .cycles = static_cast<double>(pixels) * weights / (2 * kLanes)};
   Division(problem, team).run(team, [&](const Rectangle& area, const Team&) HWY_ATTR {
     const int64_t row = pixels * area.row / tiles;
     const int64_t end = pixels * (area.row + area.rows) / tiles;
@@ -181,9 +179,9 @@ void Convolution::locate(int64_t first, int64_t count, int64_t* starts) const {
   }
 }
 
-void Convolution::run(const float* in, const float* packed, float* out, const Finish& finish,
-                      const Team& team) const {
-  HWY_DYNAMIC_DISPATCH(convolve)(*this, in, packed, out, finish, team);
+void Convolution::run_first(int64_t pixels, const float* in, const float* packed, float* out,
+                            const Finish& finish, const Team& team) const {
+  HWY_DYNAMIC_DISPATCH(convolve)(*this, pixels, in, packed, out, finish, team);
 }
 
 void Convolution::run_pixels(int64_t first, int64_t count, const float* in, int64_t skipped,

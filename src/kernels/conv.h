@@ -26,7 +26,12 @@ class Convolution {
 
   /// `packed` holds one packed matrix for each group: (y tap, x tap, channel) x filter.
   void run(const float* in, const float* packed, float* out, const Finish& finish,
-           const Team& team) const;
+           const Team& team) const {
+    run_first(window.pixels(), in, packed, out, finish, team);
+  }
+  /// The same for the first `pixels` alone.
+  void run_first(int64_t pixels, const float* in, const float* packed, float* out,
+                 const Finish& finish, const Team& team) const;
   /// The same for `count` pixels, on this thread. `out` is where the first of them goes, and `in`
   /// lacks the first `skipped` floats of the images.
   void run_pixels(int64_t first, int64_t count, const float* in, int64_t skipped,

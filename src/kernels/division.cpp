@@ -8,6 +8,14 @@ namespace strop::kernels {
 
 Division::Division(const Problem& problem, const Team& team)
     : tiles_(problem.tiles), panels_(problem.panels), members_(team.worth(problem.cycles)) {
+  if (problem.filter_bytes > 4 * problem.image_bytes) {
+    // Each panel should be read from memory once, so members take runs of them, cut where need be.
+    across_ = panels_;
+    row_pieces_ = std::min(
+        ceil_div(std::min(Team::tasks_for(members_, problem.cycles), 6 * members_), panels_),
+        tiles_);
+    return;
+  }
   // A member reads its pixels and its filters. Pixels cost more, unless it keeps to those that it
   // wrote in the layer before.
   constexpr double kCyclesPerByte = 0.1;
@@ -46,7 +54,7 @@ Division::Division(const Problem& problem, const Team& team)
 
 void Division::run(const Team& team, FunctionRef<void(const Rectangle&, const Team&)> body) const {
   const int64_t pieces = row_pieces_ * col_pieces_;
-  team.parallel_for(members_ * pieces, members_, [&](int64_t task, const Team& member) {
+  team.parallel_for(down_ * across_ * pieces, members_, [&](int64_t task, const Team& member) {
     const int64_t i = task / pieces / across_ * row_pieces_ + task % pieces / col_pieces_;
     const int64_t j = task / pieces % across_ * col_pieces_ + task % col_pieces_;
     const auto tile = [&](int64_t at) { return tiles_ * at / (down_ * row_pieces_); };

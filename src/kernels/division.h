@@ -28,9 +28,9 @@ class Division {
   int64_t tiles_;
   int64_t panels_;
   int64_t members_;
-  int64_t down_ = 1;  // Members form a grid.
+  int64_t down_ = 1;  // A grid, whose cells are dealt to the members in order.
   int64_t across_ = 1;
-  int64_t row_pieces_ = 1;  // Each member's part of it is several tasks.
+  int64_t row_pieces_ = 1;  // A cell is several tasks.
   int64_t col_pieces_ = 1;
 };
 

@@ -19,6 +19,7 @@ namespace {
 constexpr int64_t kPackedFloats = 96 << 10;
 /// Columns are dealt to threads, and transposed, in groups of a cache line.
 constexpr int64_t kGroup = 16;
+constexpr int64_t kPieceGroups = 24;
 /// Beyond this depth, a single panel of all of it would leave the cache.
 constexpr int64_t kMaxWholeDepth = 8192;
 
@@ -297,11 +298,11 @@ int64_t scratch_bytes(int64_t rows, int64_t depth, int64_t cols) {
          static_cast<int64_t>(sizeof(float));
 }
 
-/// Computes `area`, whose columns count groups across all the factors.
+/// Computes `area`, whose columns count groups across all the factors. `packed` says whether the
+/// scratch holds its rows of `a`.
 void multiply_area(Matrix a, int64_t all_rows, int64_t depth, std::span<const Factor> factors,
-                   Rectangle area, FactorFinished finished, float* room) {
+                   Rectangle area, FactorFinished finished, float* room, bool& packed) {
   float* scratch = room + widening_floats(depth);
-  bool packed = false;
   int64_t group = 0;
   for (size_t f = 0; f < factors.size(); ++f) {
     const Factor& factor = factors[f];
@@ -355,8 +356,9 @@ void multiply_all(Matrix a, int64_t rows, int64_t depth, std::span<const Factor>
 
   // Even a single row has to read all the weights, which costs as much as a few rows' arithmetic.
   const auto columns = static_cast<double>(groups * kGroup);
-  const int64_t threads =
-      team.worth(static_cast<double>(rows + 2) * columns * static_cast<double>(depth + 8) / kLanes);
+  const double cycles =
+      static_cast<double>(rows + 2) * columns * static_cast<double>(depth + 8) / kLanes;
+  const int64_t threads = team.worth(cycles);
   const int64_t unit = packs_rows ? kLanes : kTileRows;
   const int64_t units = ceil_div(rows, unit);
   // A thread reads its rows of `a` and its columns of the factors. Of the grids that use every
@@ -382,16 +384,24 @@ void multiply_all(Matrix a, int64_t rows, int64_t depth, std::span<const Factor>
     }
   }
 
+  // Others can take over a slow member's pieces. Narrower ones would start their streams too often.
+  const int64_t members = std::min(threads, down * across);
+  const int64_t pieces = std::clamp<int64_t>(groups / across / kPieceGroups, 1,
+                                             Team::tasks_for(members, cycles) / members);
+  std::array<int64_t, Team::kMaxSize> packed_rows_of;
+  std::fill_n(packed_rows_of.begin(), members, -1);
   const auto task = [&](int64_t index, const Team& member) HWY_ATTR {
-    const int64_t i = index % down;
-    const int64_t j = index / down;
+    const int64_t i = index / pieces % down;
+    const int64_t j = index / pieces / down * pieces + index % pieces;
     const int64_t row = units * i / down * unit;
-    const int64_t group = groups * j / across;
+    const int64_t group = groups * j / (across * pieces);
     const Rectangle area{row, std::min(units * (i + 1) / down * unit, rows) - row, group,
-                         groups * (j + 1) / across - group};
-    multiply_area(a, rows, depth, factors, area, finished, member.scratch<float>());
+                         groups * (j + 1) / (across * pieces) - group};
+    bool packed = packed_rows_of[member.index()] == i;
+    multiply_area(a, rows, depth, factors, area, finished, member.scratch<float>(), packed);
+    packed_rows_of[member.index()] = packed ? i : -1;
   };
-  team.parallel_for(down * across, task);
+  team.parallel_for(down * across * pieces, members, task);
 }
 
 }  // namespace

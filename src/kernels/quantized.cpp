@@ -366,8 +366,9 @@ void multiply_all(Matrix a, int64_t rows, int64_t depth, std::span<const Int8Fac
   int64_t groups = 0;
   for (const Int8Factor& factor : factors) groups += ceil_div(factor.cols, kGroup);
   if (rows == 0 || groups == 0) return;
-  const int64_t threads = team.worth(static_cast<double>((rows + 4) * groups * kGroup) *
-                                     static_cast<double>(depth + 32) / 4 / kLanes);
+  const double cycles = static_cast<double>((rows + 4) * groups * kGroup) *
+                        static_cast<double>(depth + 32) / 4 / kLanes;
+  const int64_t threads = team.worth(cycles);
   // A thread that keeps to its own rows finds them in its cache from layer to layer, but then it
   // has to read all the weights.
   const int64_t fewest = is_int4 ? kMostRows : tiles != nullptr ? 48 : 24;
@@ -376,16 +377,22 @@ void multiply_all(Matrix a, int64_t rows, int64_t depth, std::span<const Int8Fac
   const int64_t units = ceil_div(rows, unit_rows);
   const int64_t down = round_up(ceil_div(rows, block_rows(depth, tiles != nullptr, is_int4)), ways);
   const int64_t across = std::min(threads / ways, groups);
+  // Others can take over a slow member's pieces, but each piece converts its rows again.
+  const int64_t pieces = std::clamp<int64_t>(groups / across / (is_few ? 12 : 48), 1,
+                                             Team::tasks_for(threads, cycles) / threads);
   const Problem problem{a, depth, factors, finished, input_factors};
-  team.parallel_for(down * across, [&](int64_t task, const Team& member) HWY_ATTR {
+  const auto task = [&](int64_t index, const Team& member) HWY_ATTR {
     const TileScope scope(tiles);
-    const int64_t row = units * (task % down) / down * unit_rows;
-    const int64_t end = std::min(units * (task % down + 1) / down * unit_rows, rows);
-    const int64_t group = groups * (task / down) / across;
+    const int64_t i = index / pieces % down;
+    const int64_t j = index / pieces / down * pieces + index % pieces;
+    const int64_t row = units * i / down * unit_rows;
+    const int64_t end = std::min(units * (i + 1) / down * unit_rows, rows);
+    const int64_t group = groups * j / (across * pieces);
     if (row == end) return;
-    multiply(problem, {row, end - row, group, groups * (task / down + 1) / across - group},
+    multiply(problem, {row, end - row, group, groups * (j + 1) / (across * pieces) - group},
              member.scratch<uint32_t>());
-  });
+  };
+  team.parallel_for(down * across * pieces, threads, task);
 }
 
 /// Packs group `index`. `column` has room for the depth, and some more, as floats and then as

@@ -71,15 +71,13 @@ HWY_INLINE void fold_row(const Window w, int64_t line, const float* in, float* o
 
 void max_row(const Window& w, int64_t line, const float* in, float* out) {
   fold_row(
-      w, line, in, out, -kInfinity,
-      [](V total, V x) HWY_ATTR { return maximum(total, x); },
+      w, line, in, out, -kInfinity, [](V total, V x) HWY_ATTR { return maximum(total, x); },
       [](V total, int64_t, int64_t, Taps, Taps) HWY_ATTR { return total; });
 }
 
 void average_row(const Window& w, bool count_padding, int64_t line, const float* in, float* out) {
   fold_row(
-      w, line, in, out, 0,
-      [](V total, V x) HWY_ATTR { return hn::Add(total, x); },
+      w, line, in, out, 0, [](V total, V x) HWY_ATTR { return hn::Add(total, x); },
       [&](V total, int64_t oy, int64_t ox, Taps down, Taps across) HWY_ATTR {
         return hn::Div(total, splat(static_cast<float>(down.averaged(w.y, oy, count_padding) *
                                                        across.averaged(w.x, ox, count_padding))));

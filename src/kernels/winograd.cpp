@@ -202,27 +202,28 @@ void convolve(const Winograd& conv, const float* in, const float* packed,
                   });
     workers.parallel_for(points,
                          [&](int64_t point, const Team&) { multiply_point(batch, point, packed); });
-    workers.split(batch.count, static_cast<double>(points * conv.filters) / 2,
-                  [&](int64_t begin, int64_t end, const Team&) {
-                    DirectPixels doubted(conv, in, weights, out);
-                    DirectPixels marked(conv, in, weights, out, marks);
-                    std::array<bool, kMostSquares> is_finished;
-                    for (int64_t s = begin; s < end; ++s) {
-                      is_finished[s] =
-                          gather(batch, s, doubts[s], has_marks ? Finish() : finish, doubted);
-                      if (has_marks) marked.add(place_of(conv, batch.first + s), kWholeSquare);
-                    }
-                    doubted.flush();
-                    marked.flush();
-                    for (int64_t s = begin; s < end; ++s) {
-                      if (is_finished[s] && !has_marks) continue;
-                      for_lines(conv, batch.first + s, batch.first + s + 1, out,
-                                [&](const Rectangle& area, float* at) { finish_stored(finish, area, at); });
-                    }
-                    if (!finish.rest) return;
-                    for_lines(conv, batch.first + begin, batch.first + end, out,
-                              [&](const Rectangle& area, float* at) { (*finish.rest)(area, at, conv.filters); });
-                  });
+    workers.split(
+        batch.count, static_cast<double>(points * conv.filters) / 2,
+        [&](int64_t begin, int64_t end, const Team&) {
+          DirectPixels doubted(conv, in, weights, out);
+          DirectPixels marked(conv, in, weights, out, marks);
+          std::array<bool, kMostSquares> is_finished;
+          for (int64_t s = begin; s < end; ++s) {
+            is_finished[s] = gather(batch, s, doubts[s], has_marks ? Finish() : finish, doubted);
+            if (has_marks) marked.add(place_of(conv, batch.first + s), kWholeSquare);
+          }
+          doubted.flush();
+          marked.flush();
+          for (int64_t s = begin; s < end; ++s) {
+            if (is_finished[s] && !has_marks) continue;
+            for_lines(conv, batch.first + s, batch.first + s + 1, out,
+                      [&](const Rectangle& area, float* at) { finish_stored(finish, area, at); });
+          }
+          if (!finish.rest) return;
+          for_lines(
+              conv, batch.first + begin, batch.first + end, out,
+              [&](const Rectangle& area, float* at) { (*finish.rest)(area, at, conv.filters); });
+        });
   };
   if (squares == 0) return;
   if (works_alone(conv)) {

@@ -17,11 +17,12 @@ std::optional<float> bound_in(const Value* value) {
 }
 
 /// The stage after `last` that applies `function` with `operand`, if there is one.
-Stage stage_for(std::string_view function, const Value* operand, const Value* result, Stage last) {
+Stage stage_for(std::string_view function, const Value* operand, const Value* result, int64_t dim,
+                Stage last) {
   Stage stage = Stage::none;
   if (function == "relu" || (function == "maximum" && bound_in(operand))) stage = Stage::low;
   if (function == "minimum" && bound_in(operand)) stage = Stage::high;
-  if (operand != nullptr && is_channel_vector(operand, result)) {
+  if (operand != nullptr && is_channel_vector(operand, result, dim)) {
     if (function == "add") stage = last == Stage::none ? Stage::bias : Stage::shift;
     if (function == "mul") stage = Stage::scale;
   } else if (operand != nullptr && function == "add" && operand->dtype() == DType::f32 &&
@@ -57,19 +58,18 @@ Chain rest_of(const Chain& chain, size_t taken) {
 
 }  // namespace
 
-bool is_channel_vector(const Value* value, const Value* image) {
-  const int64_t channel = value->rank() - image->rank() + 1;
-  if (value->dtype() != DType::f32 || channel < 0 || channel > 1 || value->rank() <= channel)
-    return false;
-  return value->sizes() == with_size(Shape(value->rank(), 1), channel, image->sizes()[1]);
+bool is_channel_vector(const Value* value, const Value* result, int64_t dim) {
+  const int64_t own = value->rank() - result->rank() + dim;
+  return value->dtype() == DType::f32 && own >= 0 && own <= dim &&
+         value->sizes() == with_size(Shape(value->rank(), 1), own, result->sizes().at(dim));
 }
 
-CommonSteps::CommonSteps(const Node& conv) {
-  const Argument& epilogue = conv["epilogues"][0];
+CommonSteps::CommonSteps(const Argument& epilogue, const Value* result, int64_t dim) {
   if (epilogue.none()) return;
   const Chain chain = Chain::from_argument(epilogue);
   chain.compile();  // It may come from a file.
-  require(!chain.inputs.empty() && chain.inputs[0] == nullptr, "an epilogue starts from the result");
+  require(!chain.inputs.empty() && chain.inputs[0] == nullptr,
+          "an epilogue starts from the result");
   size_t taken = 0;
   Stage last = Stage::none;
   for (int current = 0; taken < chain.calls.size(); ++taken) {
@@ -79,7 +79,7 @@ CommonSteps::CommonSteps(const Node& conv) {
     if (type != DType::f32 || uses != 1 || std::ranges::count(arguments, current) != 1) break;
     const int other = arguments[0] == current ? arguments.back() : arguments[0];
     Value* operand = other < std::ssize(chain.inputs) ? chain.inputs[other] : nullptr;
-    last = stage_for(function, operand, conv.result(), last);
+    last = stage_for(function, operand, result, dim, last);
     if (last == Stage::none) break;
     if (last == Stage::bias) bias = operand;
     if (last == Stage::scale) scale = operand;

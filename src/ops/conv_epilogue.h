@@ -9,7 +9,9 @@ namespace strop {
 
 /// A convolution's epilogue, as the steps of a `kernels::Finish` and the rest.
 struct CommonSteps {
-  explicit CommonSteps(const Node& conv);
+  /// The channels are dimension `dim` of the result.
+  CommonSteps(const Argument& epilogue, const Value* result, int64_t dim);
+  explicit CommonSteps(const Node& conv) : CommonSteps(conv["epilogues"][0], conv.result(), 1) {}
 
   Value* bias = nullptr;
   Value* scale = nullptr;
@@ -20,8 +22,8 @@ struct CommonSteps {
   std::optional<Chain> rest;
 };
 
-/// Whether `value`, broadcast to `image`, has one float32 for each channel.
-bool is_channel_vector(const Value* value, const Value* image);
+/// Whether `value`, broadcast to `result`, has one float32 for each place along `dim`.
+bool is_channel_vector(const Value* value, const Value* result, int64_t dim = 1);
 
 /// The same, planned.
 class ConvEpilogue {

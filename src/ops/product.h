@@ -20,6 +20,9 @@ struct Product {
 };
 
 inline constexpr size_t kMaxProducts = 8;
+/// So few rows are faster on nn.Linear's weights as they lie than on a copy that is packed in
+/// panels.
+inline constexpr int64_t kMostRowsInPlace = 12;
 
 /// Multiplies `x`, whose last dimension is the depth, by each weight, in one kernel. All have
 /// one precision, and the same input factors.

@@ -36,8 +36,8 @@ void fuse_conv_blocks(Graph& graph, Fusions& fusions) {
     if (!is_conv_by(depthwise, "depthwise")) continue;
     Node* expand = made_by(operand(depthwise, "x"), "conv");
     const Node* project = next_conv(*depthwise);
-    const bool expands = is_conv_by(expand, "direct") && next_conv(*expand) == depthwise &&
-                         !ends_block(*expand);
+    const bool expands =
+        is_conv_by(expand, "direct") && next_conv(*expand) == depthwise && !ends_block(*expand);
     const bool projects = is_conv_by(project, "direct") && is_pointwise(*project);
     if (expands) graph.set(*expand, "is_deferred", true);
     if (projects) graph.set(*depthwise, "is_deferred", true);

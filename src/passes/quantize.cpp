@@ -164,9 +164,8 @@ class Quantizer {
       int8_convs_.push_back(conv);
       used_.insert(matrix->place);
     }
-    if (wanted.precision != Precision::bf16 ||
-        matrix->rows < 32 * node["groups"].integer() || matrix->cols < 16 ||
-        matrix->cols > kernels::kMaxQuantizedDepth)
+    if (wanted.precision != Precision::bf16 || matrix->rows < 32 * node["groups"].integer() ||
+        matrix->cols < 16 || matrix->cols > kernels::kMaxQuantizedDepth)
       return;
     used_.insert(matrix->place);
     graph_.set(node, "precision", "bf16");
@@ -243,7 +242,8 @@ Quantization Quantization::named(const std::string& name, std::vector<float> inp
                                  std::vector<float> input_ranges) {
   if (name == "bf16+attention") return {Precision::bf16, true};
   const auto shared = [](std::vector<float>& numbers) {
-    return numbers.empty() ? nullptr : std::make_shared<const std::vector<float>>(std::move(numbers));
+    return numbers.empty() ? nullptr
+                           : std::make_shared<const std::vector<float>>(std::move(numbers));
   };
   return {precision_named(name), false, shared(input_rms), shared(input_ranges)};
 }

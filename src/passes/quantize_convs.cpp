@@ -4,7 +4,6 @@
 
 #include <cmath>
 #include <map>
-#include <numeric>
 
 #include "kernels/byte_images.h"
 #include "kernels/quantized.h"
@@ -22,12 +21,9 @@ struct Guess {
   int64_t zero;
 };
 
-/// As for a linear layer, part of the difference between channels is moved into the weights.
+/// As for a linear layer, part of the difference between channels is moved into the weights. A
+/// channel that was quiet in calibration may not stay so, and is taken for the median.
 Guess guess_from(std::span<const float> ranges, bool has_narrow_weights) {
-  // An image that goes further costs a second run of its layer, and one that stops short is coarse.
-  static const double kHeadroom = getenv("HEAD") ? atof(getenv("HEAD")) : 1.25;
-  static const float kAlpha = getenv("ALPHA") ? atof(getenv("ALPHA")) : 0.5;
-  static const float kFloor = getenv("FLOOR") ? atof(getenv("FLOOR")) : 0.5;
   const size_t channels = ranges.size() / 2;
   std::vector<float> sizes(channels);
   for (size_t c = 0; c < channels; ++c) sizes[c] = std::max(-ranges[c], ranges[channels + c]);
@@ -39,11 +35,11 @@ Guess guess_from(std::span<const float> ranges, bool has_narrow_weights) {
   double high = 1e-20;
   for (size_t c = 0; c < channels; ++c) {
     const float factor = guess.factors.emplace_back(
-        std::pow(std::max(sizes[c] / median, kFloor), has_narrow_weights ? -kAlpha : -0.75F));
+        std::pow(std::max(sizes[c] / median, 1.0F), has_narrow_weights ? -0.5F : -0.75F));
     low = std::max<double>(low, -ranges[c] * factor);
     high = std::max<double>(high, ranges[channels + c] * factor);
   }
-  guess.step = std::min((low + high) * kHeadroom / 254, 1e30);
+  guess.step = std::min((low + high) / 254, 1e29);
   guess.zero = static_cast<int64_t>(std::ceil(254 * low / (low + high)));
   return guess;
 }
@@ -83,7 +79,8 @@ bool takes_bytes(const Node& user, const Value* x) {
 /// Defers the layers that make `x`, if they can write its bytes and nothing needs more.
 bool write_directly(Graph& graph, Value* x, const Argument& image) {
   Node* pool = made_by(x, "pool");
-  const bool pools = pool != nullptr && pool->results.size() == 1 && (*pool)["kind"].text() == "max";
+  const bool pools =
+      pool != nullptr && pool->results.size() == 1 && (*pool)["kind"].text() == "max";
   const Value* result = pools ? operand(pool, "x") : x;
   Node* conv = made_by(result, "conv");
   const auto is_content = [&](const Node* user) { return takes_bytes(*user, x); };
@@ -112,9 +109,9 @@ bool WantedConv::is_possible() const {
   return node->result()->rank() == 4 && x->sizes()[1] == filters[1] * groups &&
          std::ssize(ranges) == 2 * filters[1] * groups &&
          std::ranges::all_of(ranges, [](float end) { return std::isfinite(end); }) &&
-         (is_depthwise(*node)
-              ? groups % 4 == 0
-              : groups == 1 && filters[0] >= 8 && depth >= 16 && depth <= kernels::kMaxQuantizedDepth);
+         (is_depthwise(*node) ? groups % 4 == 0
+                              : groups == 1 && filters[0] >= 8 && depth >= 16 &&
+                                    depth <= kernels::kMaxQuantizedDepth);
 }
 
 void quantize_convs(Graph& graph, std::span<const WantedConv> convs, Fusions& fusions) {
@@ -148,7 +145,12 @@ void quantize_convs(Graph& graph, std::span<const WantedConv> convs, Fusions& fu
   }
   for (const auto& [id, image] : images) {
     if (!write_directly(graph, image.x, image.argument)) continue;
-    image.argument[0].value()->producer->path = image.x->producer->path;
+    // An image that goes further costs a second run of the layer, and one that stops short is
+    // coarse.
+    constexpr double kHeadroom = 1.7;
+    Node& to_bytes = *image.argument[0].value()->producer;
+    graph.set(to_bytes, "step", Expr::real(image.guess.step * kHeadroom));
+    to_bytes.path = image.x->producer->path;
     ++fusions["byte_activations"];
   }
 }

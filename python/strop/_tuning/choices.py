@@ -42,7 +42,11 @@ class Choice:
         return [
             (
                 parameters[key],
-                native.Quantization(names.get(name, name), self.input_rms.get(key, ()), self.input_ranges.get(key, ())),
+                native.Quantization(
+                    names.get(name, name),
+                    self.input_rms.get(key, ()),
+                    self.input_ranges.get(key, ()),
+                ),
             )
             for key, name in self.layers.items()
         ]

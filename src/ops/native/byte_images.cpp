@@ -37,8 +37,8 @@ struct Bytes {
     require(maker != nullptr && maker->op == "to_bytes" &&
                 maker->results == std::vector{image[0].value(), image[1].value()},
             "an image in bytes comes from to_bytes");
-    return {p.read(image[0]).expect(DType::u8, sizes_for(sizes)).address,
-            p.read(image[1]).address, factors_of(p, image[2], sizes)};
+    return {p.read(image[0]).expect(DType::u8, sizes_for(sizes)).address, p.read(image[1]).address,
+            factors_of(p, image[2], sizes)};
   }
 
   kernels::ByteImages of(const Call& call) const {
@@ -85,8 +85,8 @@ void plan_conv(Planning& p, const Node& node, const ByteResult& to) {
     packed.expect(DType::f32, Dims{w.taps(), w.channels});
     return emit(kernels::depthwise_scratch_bytes(w),
                 [=](const Call& call, const kernels::ByteFinish& finish) {
-                  kernels::depthwise_on_bytes(w, in.of(call), call.at<float>(packed.address), finish,
-                                              call.team);
+                  kernels::depthwise_on_bytes(w, in.of(call), call.at<float>(packed.address),
+                                              finish, call.team);
                 });
   }
   require(sizes.groups == 1, "a convolution in int8 has one group");
@@ -144,7 +144,8 @@ void to_bytes(Planning& p, const Node& node) {
   if (const Node* pool = deferred(x, "pool")) return plan_conv_and_pool(p, *pool, to);
   const auto side = [&](size_t dim) { return kernels::Slide{sizes[dim], sizes[dim], 1, 1, 1, 0}; };
   const Address in =
-      padded(p, p.read(x).expect_real(4), DType::f32, {sizes[0], sizes[1], side(2), side(3)}).address;
+      padded(p, p.read(x).expect_real(4), DType::f32, {sizes[0], sizes[1], side(2), side(3)})
+          .address;
   p.emit(
       [=](const Call& call) {
         kernels::to_bytes(call.at<float>(in), sizes[0], sizes[2] * sizes[3], sizes[1],

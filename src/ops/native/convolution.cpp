@@ -33,7 +33,8 @@ ConvSizes::ConvSizes(const Planning& p, const Node& conv)
 
 Tensor padded(Planning& p, const Tensor& x, DType dtype, const kernels::Window& w) {
   const kernels::Window whole = kernels::with_padding_inside(w);
-  const Layout layout = Layout::dense({w.batch, w.channels, whole.y.in, whole.x.in}, channels_last());
+  const Layout layout =
+      Layout::dense({w.batch, w.channels, whole.y.in, whole.x.in}, channels_last());
   if (x.dtype == dtype && x.sizes == layout.sizes && x.same_as(layout)) return x.view(layout);
   Tensor image = p.allocate(dtype, layout);
   p.emit(
@@ -186,7 +187,8 @@ void plan_on_pairs(Planning& p, const Node& node, const ConvSizes& sizes, const 
       [=, in = padded(p, x, DType::bf16, sizes.window).address,
        packed = packed_of(p, node, sizes)](const Call& call) {
         direct.run_on_pairs(
-            call.at<BFloat16>(in), call.at<uint32_t>(packed), call.at<float>(epilogue.raw().address),
+            call.at<BFloat16>(in), call.at<uint32_t>(packed),
+            call.at<float>(epilogue.raw().address),
             [&](const kernels::Rectangle& area) { epilogue.apply(call, area); }, call.team);
       },
       cycles_of(sizes), direct.pair_scratch_bytes());
@@ -315,6 +317,10 @@ void conv(Planning& p, const Node& node) {
   for (const Node* layer : layers) plan_alone(p, *layer);
 }
 
+ArgumentPlaces filters_in_bytes(const Node& conv) {
+  return conv.find("int8") != nullptr ? ArgumentPlaces{&conv["filters"]} : ArgumentPlaces();
+}
+
 Types pack_filters_results(const ArgumentView& a) {
   const Dims filters = Argument(a.sizes("filters")).integers();
   return {{DType::f32,
@@ -326,8 +332,10 @@ Types pack_filters_results(const ArgumentView& a) {
 Definitions convolution() {
   return {{.schema = with_arithmetic(
                "conv(Real x, Real filters, Tensor? packed, str method, List stride, List "
-               "dilation, List padding, int groups, List epilogues, [bool is_flipped], [bool is_deferred], [List int8]"),
-           .plan = conv},
+               "dilation, List padding, int groups, List epilogues, [bool is_flipped], [bool "
+               "is_deferred], [List int8]"),
+           .plan = conv,
+           .read_for_sizes = filters_in_bytes},
           {.schema = with_arithmetic(
                "pack_filters(Real filters, str method, int groups, [bool is_flipped]"),
            .plan = pack_filters,

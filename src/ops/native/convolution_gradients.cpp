@@ -3,9 +3,9 @@
 #include "kernels/window_gradients.h"
 #include "kernels/winograd.h"
 #include "ops/arithmetic.h"
+#include "ops/conv_method.h"
 #include "ops/definitions.h"
 #include "ops/image.h"
-#include "ops/native/convolution.h"
 #include "ops/rows.h"
 
 namespace strop::ops {

@@ -1,8 +1,10 @@
 // Matrix products.
 #include <map>
 
+#include "kernels/conv.h"
 #include "kernels/gemm.h"
 #include "kernels/interaction.h"
+#include "ops/conv_epilogue.h"
 #include "ops/definitions.h"
 #include "ops/product.h"
 
@@ -24,10 +26,59 @@ ArgumentPlaces packed_weights(const Node& linear) {
   return weights;
 }
 
+/// Prefetching runs up to a panel ahead of the last one.
+int64_t panel_floats(int64_t depth, int64_t cols) {
+  return product(std::array{depth, kernels::packed_floats(1, cols) + 48});
+}
+
+/// pack_panels(weight): for `linear`. The order depends on the processor.
+void pack_panels(Planning& p, const Node& node) {
+  const Tensor weight = p.read(node["weight"]).expect(DType::f32, 2);
+  const int64_t depth = weight.sizes[0];
+  const int64_t cols = weight.sizes[1];
+  const Tensor out = p.result(node.result()).expect(DType::f32, Dims{panel_floats(depth, cols)});
+  p.emit(
+      [=](const Call& call) {
+        kernels::pack_matrix(call.matrix(weight), depth, cols, call.at<float>(out.address));
+      },
+      0);
+}
+
+bool gains_from_panels(const Tensor& x, const Tensor& weight) {
+  const int64_t most = weight.expect_real(2).strides[0] == 1 ? kMostRowsInPlace : 3;
+  return x.rank() >= 1 && x.count() > most * x.sizes.back();
+}
+
+/// A linear layer is a 1x1 convolution of one line of pixels.
+void multiply_by_panels(Planning& p, const Node& node, size_t index, const Tensor& x) {
+  const Value* result = node.results[index];
+  const Tensor out = p.result(result).expect(DType::f32);
+  const int64_t depth = x.sizes.back();
+  const int64_t rows = x.count() / depth;
+  const int64_t cols = out.count() / rows;
+  require(out.rank() >= 1 && out.sizes.back() == cols && rows * cols == out.count(), "cannot turn ",
+          x.sizes, " into ", out.sizes);
+  const Dims packed{panel_floats(depth, cols)};
+  const ConvEpilogue epilogue(p, CommonSteps(node["epilogues"][index], result, result->rank() - 1),
+                              out, natural_order(out.rank()));
+  const kernels::Convolution conv({1, depth, {1, 1, 1, 1, 1, 0}, {rows, rows, 1, 1, 1, 0}}, cols,
+                                  1);
+  p.emit(
+      [=, in = p.contiguous(x).address, spans = SpansArgument(p, node),
+       panels = p.read_vector(node["panels"][index]).expect(DType::f32, packed).address](
+          const Call& call) {
+        conv.run_first(spans.live(call, rows), call.at<float>(in), call.at<float>(panels),
+                       call.at<float>(epilogue.raw()), ConvEpilogue::Bound(epilogue, call).finish,
+                       call.team);
+      },
+      static_cast<double>(out.count() * depth) / 16);
+}
+
 /// linear(x, weights, epilogues, packed, spans): one result for each weight, which is depth x cols.
 /// The leading dimensions of `x` and of a result count rows; only their products have to agree.
 /// `packed` is optional: for each weight, none or [the result of `pack_weight`, its precision], and
 /// then the input factors if it was packed with some.
+/// `panels` is optional too: for each weight, none or the result of `pack_panels`.
 /// One more result, after a lone weight's, gets the sum of each row of `x`.
 void linear(Planning& p, const Node& node) {
   const Tensor x = p.read(node["x"]);
@@ -36,7 +87,13 @@ void linear(Planning& p, const Node& node) {
   const size_t count = node["weights"].list().size();
   require(count == node.results.size() || (count == 1 && node.results.size() == 2),
           "expected a result for each weight");
+  const Argument* panels = node.find("panels");
   for (size_t i = 0; i < count; ++i) {
+    if (panels != nullptr && !(*panels)[i].none() &&
+        gains_from_panels(x, p.read(node["weights"][i]))) {
+      multiply_by_panels(p, node, i, x.expect(DType::f32));
+      continue;
+    }
     const Tensor out = p.result(node.results[i]);
     const Tensor weight = p.read(node["weights"][i]);
     require(out.rank() >= 1 && weight.rank() == 2 && out.sizes.back() == weight.sizes[1],
@@ -139,6 +196,11 @@ Types pack_transposed_results(const ArgumentView& a) {
   return {{a.type("weight").dtype, {a.sizes("weight").at(1), a.sizes("weight").at(0)}}};
 }
 
+Types pack_panels_results(const ArgumentView& a) {
+  const Dims sizes = Argument(a.sizes("weight")).integers();
+  return {{DType::f32, {panel_floats(sizes.at(0), sizes.at(1))}}};
+}
+
 Types matmul_results(const ArgumentView& a) {
   return {{DType::f32, with_size(a.sizes("a"), 2, a.sizes("b").at(2))}};
 }
@@ -148,12 +210,16 @@ Types matmul_results(const ArgumentView& a) {
 Definitions matmul() {
   return {{.schema = with_arithmetic(
                "linear(Real x, RealList weights, List epilogues, [List? packed], [Tensor "
-               "spans]"),
+               "spans], [List panels]"),
            .plan = linear,
            .results = linear_results,
            .first_inner_dim = last_dim,
            .has_weights = true,
            .read_for_sizes = packed_weights},
+          {.schema = "pack_panels(Tensor weight)",
+           .plan = pack_panels,
+           .results = pack_panels_results,
+           .is_kept = true},
           {.schema = "pack_transposed(Tensor weight)",
            .plan = pack_transposed,
            .results = pack_transposed_results,

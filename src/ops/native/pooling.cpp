@@ -66,7 +66,8 @@ void pool_gradient(Planning& p, const Node& node) {
 
 Definitions pooling() {
   return {
-      {.schema = "pool(Tensor x, str kind, List size, List stride, List dilation, List padding, [bool is_deferred])",
+      {.schema = "pool(Tensor x, str kind, List size, List stride, List dilation, List padding, "
+                 "[bool is_deferred])",
        .plan = pool},
       {.schema = "pool_gradient(Tensor grad, [Tensor? places], str kind, List size, List stride,"
                  " List dilation, List padding)",

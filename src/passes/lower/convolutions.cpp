@@ -1,7 +1,7 @@
 // Convolution and its gradients.
 #include <algorithm>
 
-#include "ops/native/convolution.h"
+#include "ops/conv_method.h"
 #include "passes/lower/lowering.h"
 
 namespace strop::lowering {
@@ -47,8 +47,9 @@ Value* convolve(Lowering& l, Value* x, Value* filters, const Geometry& g, const 
     method = ConvMethod::named("winograd2", constants(filters->sizes()), g.groups);
   // Half precision is read in place, which halves what comes from memory.
   if (!is_half(l.source().result()->dtype()) && l.purpose == Purpose::inference)
-    method = method.for_kept_filters(constants(filters->sizes()),
-                                     as_integer(l.graph().example(product(with_size(sizes, 1, 1)))));
+    method =
+        method.for_kept_filters(constants(filters->sizes()),
+                                as_integer(l.graph().example(product(with_size(sizes, 1, 1)))));
   Value* packed =
       method.packed_floats == 0
           ? nullptr

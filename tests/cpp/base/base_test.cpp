@@ -82,6 +82,20 @@ TEST(Team, RunsEachTaskOnceAndPublishesItsWrites) {
   EXPECT_EQ(counts, std::vector<int>(37, 500));
 }
 
+TEST(Team, OthersFinishTheShareOfAMemberThatIsHeldUp) {
+  with_team(6, 0, [&](const Team& team) {
+    std::atomic<int> done = 0;
+    std::atomic<bool> has_outsider = false;
+    team.parallel_for(24, 3, [&](int64_t task, const Team& member) {
+      if (member.index() >= 3) has_outsider = true;
+      while (task == 8 && done < 23) std::this_thread::yield();
+      ++done;
+    });
+    EXPECT_EQ(done, 24);
+    EXPECT_FALSE(has_outsider);
+  });
+}
+
 TEST(Team, PassesAnErrorToTheCallerAndCarriesOn) {
   std::atomic<int> done = 0;
   with_team(3, 0, [&](const Team& team) {

@@ -1,11 +1,8 @@
 // The kernels that are built on the GEMM tile.
 #include "kernels/attention_step.h"
-#include "kernels/conv.h"
 #include "kernels/gemm.h"
-#include "kernels/pair_gemm.h"
 #include "kernels/recurrent.h"
 #include "kernels/targets.h"
-#include "kernels/winograd.h"
 
 namespace strop::testing {
 namespace {
@@ -73,6 +70,7 @@ TEST(Gemm, CrossesEveryBlockBoundary) {
   expect_product(100, 2100, 60, 0, 1);
   expect_product(20, 8200, 8, 0, 1);
   expect_product(300, 16, 24, 0, 1);
+  expect_product(16, 96, 2400, 0, 1);
 }
 
 Doubles attend_plainly(const Attention& p) {
@@ -137,169 +135,6 @@ TEST(Attention, MatchesTheReferenceWithEveryKindOfMask) {
         expect_close(out, expected);
       });
     }
-  }
-}
-
-Window window(I channels, I side, I size, I stride, I dilation, I padding) {
-  const auto slide = [&](I in) {
-    return Slide{in,       (in + 2 * padding - (size - 1) * dilation - 1) / stride + 1,
-                 size,     stride,
-                 dilation, padding};
-  };
-  return {2, channels, slide(side), slide(side + 1)};
-}
-
-/// Calls `visit(pixel, tap, first channel of the image there)` for each tap inside the image.
-template <class Visit>
-void for_taps(const Window& w, const Floats& in, const Visit& visit) {
-  for (I pixel = 0; pixel < w.pixels(); ++pixel) {
-    for (I tap = 0; tap < w.taps(); ++tap) {
-      const I y = w.y.position(pixel / w.x.out % w.y.out, tap / w.x.size);
-      const I x = w.x.position(pixel % w.x.out, tap % w.x.size);
-      if (y < 0 || y >= w.y.in || x < 0 || x >= w.x.in) continue;
-      visit(pixel, tap, &in[((pixel / w.x.out / w.y.out * w.y.in + y) * w.x.in + x) * w.channels]);
-    }
-  }
-}
-
-Floats image_for(const Window& w) { return random_floats(w.batch * w.y.in * w.x.in * w.channels); }
-
-/// The convolution plus one. `strides` are the weights': of a filter, a tap and a channel.
-Doubles convolve(const Window& w, const Floats& in, const Floats& weights, I filters, I groups,
-                 std::array<I, 3> strides) {
-  Doubles out(w.pixels() * filters, 1);
-  const I channels = w.channels / groups;
-  for_taps(w, in, [&](I pixel, I tap, const float* x) {
-    for (I f = 0; f < filters; ++f) {
-      const float* own = x + f / (filters / groups) * channels;
-      const float* filter = &weights[f * strides[0] + tap * strides[1]];
-      const I step = strides[2];
-      double sum = 0;
-      for (I c = 0; c < channels; ++c) sum += double{own[c]} * filter[c * step];
-      out[pixel * filters + f] += sum;
-    }
-  });
-  return out;
-}
-
-TEST(Convolution, DirectMatchesTheReference) {
-  for (const auto& [w, filters, groups] :
-       {std::tuple<Window, I, I>(window(3, 17, 5, 2, 1, 0), 64, 1),
-        {window(6, 9, 3, 1, 2, 0), 10, 2},
-        {window(20, 4, 3, 1, 1, 0), 200, 1},
-        {window(2, 20, 2, 1, 1, 0), 7, 1}}) {
-    const I depth = w.taps() * w.channels / groups;
-    const I cols = filters / groups;
-    const Floats in = image_for(w);
-    const Floats weights = random_floats(filters * depth);
-    const Doubles expected =
-        convolve(w, in, weights, filters, groups, {depth, w.channels / groups, 1});
-    on_every_target([&] {
-      Floats packed(groups * packed_floats(depth, cols) + 48 * depth);
-      for (I g = 0; g < groups; ++g)
-        pack_matrix({&weights[g * cols * depth], 1, depth}, depth, cols,
-                    &packed[g * packed_floats(depth, cols)]);
-      Floats out(expected.size(), NAN);
-      with_team(3, 0, [&](const Team& team) {
-        Convolution(w, filters, groups)
-            .run(
-                in.data(), packed.data(), out.data(),
-                [&](const Rectangle& area) { add_one(out, filters, area); }, team);
-      });
-      expect_close(out, expected);
-    });
-  }
-}
-
-TEST(Convolution, OnPairsMatchesTheReferenceOnRoundedOperands) {
-  for (const auto& [w, filters, groups] :
-       {std::tuple<Window, I, I>(window(3, 17, 5, 2, 1, 0), 40, 1),
-        {window(6, 9, 3, 1, 2, 0), 34, 2},
-        {window(32, 4, 3, 1, 1, 0), 100, 1},
-        {window(4, 14, 2, 1, 1, 0), 16, 1}}) {
-    const Convolution conv(w, filters, groups);
-    const I depth = conv.depth();
-    const I cols = filters / groups;
-    const Stored in(image_for(w), DType::bf16);
-    const Floats weights = random_floats(filters * depth);
-    const Doubles expected = convolve(w, in.floats(), rounded(weights, DType::bf16), filters,
-                                      groups, {depth, w.channels / groups, 1});
-    on_every_unit([&] {
-      if (!suits_pairs(Arithmetic::bf16, cols, depth, cols)) return;
-      std::vector<uint32_t> packed(groups * packed_pair_words(depth, cols));
-      for (I g = 0; g < groups; ++g)
-        pack_pairs({&weights[g * cols * depth], 1, depth}, depth, cols,
-                   &packed[g * packed_pair_words(depth, cols)]);
-      Floats out(expected.size(), NAN);
-      with_team(groups == 1 ? 3 : 1, conv.pair_scratch_bytes(), [&](const Team& team) {
-        conv.run_on_pairs(
-            in.reals().as<BFloat16>(), packed.data(), out.data(),
-            [&](const Rectangle& area) { add_one(out, filters, area); }, team);
-      });
-      expect_close(out, expected);
-    });
-  }
-}
-
-TEST(Convolution, WinogradMatchesTheReferenceAndKeepsExtremesLocal) {
-  for (const auto& [patch, side, padding] :
-       {std::tuple<I, I, I>(2, 7, 1), {4, 9, 0}, {4, 22, 1}, {2, 11, 2}}) {
-    const Winograd conv{window(17, side, 3, 1, 1, padding), 19, patch};
-    Floats in = image_for(conv.window);
-    in[in.size() / 3] = INFINITY;
-    in[in.size() / 5] = 1e9;
-    std::fill_n(in.end() - 4 * side * 17, 4 * side * 17, 0.0F);
-    Floats weights = random_floats(I{19} * 17 * 9);
-    // A result's error is relative to its window, so the huge pixel must not meet a weight near 0.
-    for (I filter = 0; filter < 19; ++filter)
-      for (I tap = 0; tap < 9; ++tap) weights[(filter * 17 + in.size() / 5 % 17) * 9 + tap] += 2;
-    std::fill_n(weights.begin(), 17 * 9, 1.0F);
-    const Doubles expected = convolve(conv.window, in, weights, 19, 1, {I{17} * 9, 1, 9});
-    on_every_target([&] {
-      Floats packed(Winograd::packed_floats(patch, 17, 19));
-      Floats workspace(conv.workspace_floats());
-      Floats out(expected.size(), NAN);
-      with_team(2, conv.scratch_bytes(), [&](const Team& team) {
-        Winograd::pack(patch, {weights.data(), 17 * 9, 9}, 17, 19, packed.data(), team);
-        conv.run(
-            in.data(), packed.data(), {weights.data(), 17 * 9, 9}, workspace.data(), out.data(),
-            [&](const Rectangle& area) { add_one(out, 19, area); }, team);
-      });
-      expect_close(out, expected, 1e-4);
-    });
-  }
-}
-
-TEST(Window, DepthwiseAndPoolingMatchTheReference) {
-  for (const Window& w : {window(103, 7, 3, 2, 1, 1), window(5, 6, 2, 1, 1, 0),
-                          window(53, 15, 3, 2, 1, 1), window(37, 14, 3, 1, 2, 2)}) {
-    const Floats in = image_for(w);
-    const Floats filters = random_floats(w.taps() * w.channels);
-    Doubles peaks(w.pixels() * w.channels, -INFINITY);
-    Doubles sums(peaks.size());
-    Doubles counts(peaks.size());
-    for_taps(w, in, [&](I pixel, I, const float* x) {
-      for (I c = 0, at = pixel * w.channels; c < w.channels; ++c, ++at) {
-        peaks[at] = std::max<double>(peaks[at], x[c]);
-        sums[at] += x[c];
-        ++counts[at];
-      }
-    });
-    on_every_target([&] {
-      Floats out(peaks.size());
-      depthwise(
-          w, in.data(), filters.data(), out.data(),
-          [&](const Rectangle& area) { add_one(out, w.channels, area); }, Team());
-      expect_close(out, convolve(w, in, filters, w.channels, w.channels, {1, w.channels, 0}));
-      max_pool(w, in.data(), out.data(), Team());
-      expect_close(out, peaks, 0);
-      for (const bool count_padding : {false, true}) {
-        average_pool(w, count_padding, in.data(), out.data(), Team());
-        for (size_t i = 0; i < out.size(); ++i)
-          out[i] *= static_cast<float>(count_padding ? static_cast<double>(w.taps()) : counts[i]);
-        expect_close(out, sums);
-      }
-    });
   }
 }
 

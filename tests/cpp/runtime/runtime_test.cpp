@@ -1,6 +1,6 @@
 #include <latch>
 
-#include "ops/native/convolution.h"
+#include "ops/conv_method.h"
 #include "passes/builder.h"
 #include "passes/passes.h"
 #include "runtime/allocations.h"
