@@ -11,9 +11,8 @@ Division::Division(const Problem& problem, const Team& team)
   if (problem.filter_bytes > 4 * problem.image_bytes) {
     // Each panel should be read from memory once, so members take runs of them, cut where need be.
     across_ = panels_;
-    row_pieces_ = std::min(
-        ceil_div(std::min(Team::tasks_for(members_, problem.cycles), 6 * members_), panels_),
-        tiles_);
+    const auto tasks = static_cast<int64_t>(std::min(problem.cycles / 3000, 6.0 * static_cast<double>(members_)));
+    if (members_ > 1) row_pieces_ = std::min(ceil_div(tasks, panels_), tiles_);
     return;
   }
   // A member reads its pixels and its filters. Pixels cost more, unless it keeps to those that it
