@@ -183,6 +183,18 @@ Omission::Copy compute_copy(const Value* value, const Value* source, const Actua
   return {value->dtype(), Argument(value->sizes()).integers(), evaluator.compute(value)};
 }
 
+/// Gives its name, which it shares with an equal copy of the same original.
+std::string add_copy(Omission& omission, const std::string& original, const Omission::Copy& copy) {
+  for (int number = 0;; ++number) {
+    const auto& [name, known] =
+        *omission.copies.try_emplace(str("strop.narrowed.", original, ".", number), copy).first;
+    if (known.dtype == copy.dtype && known.sizes == copy.sizes &&
+        std::equal(copy.elements->data(), copy.elements->data() + copy.elements->size(),
+                   known.elements->data()))
+      return name;
+  }
+}
+
 }  // namespace
 
 Omission omit_originals(std::span<const StoredProgram> programs,
@@ -195,17 +207,14 @@ Omission omit_originals(std::span<const StoredProgram> programs,
   for (const std::string& name : read) omission.originals.erase(name);
   if (omission.originals.empty()) return omission;
 
-  std::map<std::string, std::vector<std::string>> recipes;  // Of each original's copies so far.
+  std::map<std::pair<std::string, std::string>, std::string> by_recipe;  // And by original.
   for (const Narrowing& each : narrowings) {
     each.rewrite(omission.originals, [&](const Program::Derived& derived, const std::string& of) {
-      std::vector<std::string>& known = recipes[of];
-      const auto same =
-          derived.recipe.empty() ? known.end() : std::ranges::find(known, derived.recipe);
-      std::string name = str("strop.narrowed.", of, ".", same - known.begin());
-      if (same != known.end()) return name;
-      known.push_back(derived.recipe);
-      omission.copies[name] = compute_copy(
-          derived.value, each.graph().inputs()[derived.sources[0]].value, weight_named(of), pool);
+      std::string& name = by_recipe[{of, derived.recipe}];
+      if (name.empty() || derived.recipe.empty()) {
+        const Value* source = each.graph().inputs()[derived.sources[0]].value;
+        name = add_copy(omission, of, compute_copy(derived.value, source, weight_named(of), pool));
+      }
       return name;
     });
   }

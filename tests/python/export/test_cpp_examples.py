@@ -17,6 +17,7 @@ from nets import Net, image
 from oracle import assert_same
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
+WITHOUT_ORIGINALS = Path(__file__).parents[2] / "data/format-2/narrow.safetensors"
 
 
 def call(*words):
@@ -63,7 +64,11 @@ def test_fine_tuning_gives_a_checkpoint_that_python_loads(tmp_path):
     strop.export(model, x[:2], tmp_path / "model", train=True)
     save_file({"x": x, "classes": classes}, tmp_path / "data")
     paths = [tmp_path / name for name in ("model", "data", "tuned")]
-    call(build("train", "finetune", tmp_path), *paths, 4)
+    finetune = build("train", "finetune", tmp_path)
+    call(finetune, *paths, 4)
+    for given in ([WITHOUT_ORIGINALS, *paths[1:]], [paths[0], WITHOUT_ORIGINALS, paths[2]]):
+        done = subprocess.run([finetune, *given, "1"], capture_output=True, text=True)
+        assert done.returncode == 1 and "keep_originals=False" in done.stderr
 
     tuned = copy.deepcopy(model)
     strop.load(tuned, tmp_path / "tuned")
