@@ -48,7 +48,7 @@ std::vector<Use> plain_uses(const Graph& graph) {
       const Value* weight = node["weights"][i].value();
       if (weight->producer != nullptr && weight->producer->op == "permute")
         weight = (*weight->producer)["x"].value();
-      if (is_parameter[weight->id] && weight->rank() == 2 &&
+      if (is_parameter[weight->id] && weight->rank() == 2 && node.results[i]->rank() > 0 &&
           (packed == nullptr || packed->none() || (*packed)[i].none()))
         uses.push_back({&node, i, weight});
     }
