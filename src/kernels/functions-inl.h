@@ -32,6 +32,18 @@ HWY_INLINE bool is_plain_divisor(I b) {
   return b != -1;
 }
 
+/// `std::fmod`, which is slow. Doubles hold a float times a whole number below 2^28 exactly.
+HWY_INLINE float truncated_remainder(float a, float b) {
+  const double quotient = double{a} / b;
+  if (!(std::abs(quotient) < 0x1p28) || std::isinf(b)) return std::fmod(a, b);
+  return std::copysign(static_cast<float>(a - static_cast<int32_t>(quotient) * double{b}), a);
+}
+
+/// Whether a quotient that leaves `rest` was rounded up by cutting it.
+HWY_INLINE auto was_rounded_up(V rest, V b) {
+  return hn::AndNot(hn::Eq(rest, zero()), hn::Xor(hn::Lt(rest, zero()), hn::Lt(b, zero())));
+}
+
 // clang-format off
 struct Identity { static constexpr auto name = "cast"; static constexpr int cycles = 1;
   static V real(V a) { return a; }
@@ -147,12 +159,24 @@ struct TruncDiv { static constexpr auto name = "trunc_divide"; static constexpr 
   static V real(V a, V b) { return hn::Trunc(hn::Div(a, b)); }
   static I integer(I a, I b) { return is_plain_divisor(b) ? a / b : Neg::integer(a); } };
 struct Fmod { static constexpr auto name = "fmod"; static constexpr int cycles = 200;
+  static V real(V a, V b) { return per_lane(a, b, truncated_remainder); }
   static I integer(I a, I b) { return is_plain_divisor(b) ? a % b : 0; } };
 struct Remainder { static constexpr auto name = "remainder"; static constexpr int cycles = 200;
+  static V real(V a, V b) {
+    const V rest = Fmod::real(a, b);
+    return hn::IfThenElse(was_rounded_up(rest, b), hn::Add(rest, b), rest); }
   static I integer(I a, I b) {
     const I rest = Fmod::integer(a, b);
     return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest; } };
 struct FloorDiv { static constexpr auto name = "floor_divide"; static constexpr int cycles = 200;
+  // As in Python, it agrees with the remainder, where the floor of a rounded quotient may not.
+  static V real(V a, V b) {
+    const V plain = hn::Div(a, b);
+    const V rest = Fmod::real(a, b);
+    const V near = hn::Sub(hn::Div(hn::Sub(a, rest), b), truth(was_rounded_up(rest, b)));
+    const V below = Floor::real(near);
+    const V whole = hn::Add(below, truth(hn::Gt(hn::Sub(near, below), splat(0.5F))));
+    return hn::IfThenElse(hn::Eq(b, zero()), plain, hn::CopySign(whole, plain)); }
   static I integer(I a, I b) {
     return TruncDiv::integer(a, b) - I(Fmod::integer(a, b) != 0 && (a < 0) != (b < 0)); } };
 struct BitAnd { static constexpr auto name = "bitwise_and"; static constexpr int cycles = 2;

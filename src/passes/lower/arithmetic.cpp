@@ -75,13 +75,22 @@ Results add_or_subtract(Lowering& l) {
   return binary(l, l.name() == "add" ? "add" : "sub", a, scaled(l, b, "alpha"));
 }
 
+/// Its result jumps, so it sees operands in half precision as eager does: rounded, but for a single
+/// divisor of a quotient.
+Value* divide_by_wholes(Lowering& l, const std::string& function) {
+  const auto* divisor = l["other"].get<Value*>();
+  const bool is_unrounded =
+      function == "floor_divide" &&
+      (divisor == nullptr || ((*divisor)->rank() == 0 && !is_half((*divisor)->dtype())));
+  return binary(l, function, l.exactly(l.operand("self", l.dtype())),
+                is_unrounded ? l.term("other") : l.exactly(l.operand("other", l.dtype())));
+}
+
 Results divide(Lowering& l) {
   const Argument& mode = l["rounding_mode"];
-  const char* function = mode.none()              ? "div"
-                         : mode.text() == "floor" ? "floor_divide"
-                                                  : "trunc_divide";
-  if (mode.none() || !is_half(l.dtype()) || mode.text() != "trunc")
-    return l.call(function, {l.term("self"), l.term("other")});
+  if (!mode.none() && mode.text() == "floor") return divide_by_wholes(l, "floor_divide");
+  if (mode.none() || !is_half(l.dtype()))
+    return l.call(mode.none() ? "div" : "trunc_divide", {l.term("self"), l.term("other")});
   // Eager rounds the quotient before it cuts it, unless the divisor is one number.
   const auto* divisor = l["other"].get<Value*>();
   const bool is_number = divisor == nullptr || product((*divisor)->sizes()) == 1;
@@ -198,6 +207,8 @@ void add_arithmetic(Rules& rules) {
   add_functions(rules);
   rules.add({"add", "sub", "rsub"}, add_or_subtract);
   rules.add({"div"}, divide);
+  rules.add({"floor_divide", "fmod", "remainder"},
+            [](Lowering& l) { return divide_by_wholes(l, l.name()); });
   rules.add({"pow"}, power);
   rules.add({"eq", "ne", "lt", "le", "gt", "ge"}, compare);
   rules.add({"clamp", "clamp_min", "clamp_max", "hardtanh"}, clamp);

@@ -19,6 +19,15 @@ double gelu_tanh_slope(double x) {
   const double t = std::tanh(0.7978845608028654 * (x + 0.044715 * x * x * x));
   return (1 + t + x * (1 - t * t) * 0.7978845608028654 * (1 + 0.134145 * square)) / 2;
 }
+double python_remainder(double a, double b) {
+  const double rest = std::fmod(a, b);
+  return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+}
+double python_floor_divide(double a, double b) {
+  if (b == 0) return a / b;
+  const double rest = std::fmod(a, b);
+  return std::nearbyint((a - rest) / b) - truth(rest != 0 && (rest < 0) != (b < 0));
+}
 
 #define REAL(name, expression)                                                                     \
   {name,                                                                                           \
@@ -70,6 +79,9 @@ auto real_references() {
       REAL("minimum", std::isnan(b) ? b : std::min(a, b)),
       REAL("pow", std::pow(a, b)),
       REAL("trunc_divide", std::trunc(static_cast<float>(a / b))),
+      REAL("fmod", std::fmod(a, b)),
+      REAL("remainder", python_remainder(a, b)),
+      REAL("floor_divide", python_floor_divide(a, b)),
       REAL("eq", truth(a == b)),
       REAL("ne", truth(a != b)),
       REAL("lt", truth(a < b)),
