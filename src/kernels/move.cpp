@@ -4,8 +4,6 @@
 
 #include <cstring>
 
-#include "base/error.h"
-
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/move.cpp"
 #include <hwy/foreach_target.h>
@@ -69,17 +67,6 @@ void copy_as(int64_t rows, int64_t cols, Block from, Block to) {
   }
 }
 
-HWY_INLINE int64_t displacement(const Lookup& lookup, int64_t row, int64_t col, bool wrap) {
-  const Block& block = lookup.positions;
-  const int64_t given =
-      static_cast<const int64_t*>(block.data)[row * block.row_stride + col * block.col_stride];
-  const int64_t position = wrap && given < 0 ? given + lookup.limit : given;
-  if (HWY_UNLIKELY(static_cast<uint64_t>(position) >= static_cast<uint64_t>(lookup.limit))) {
-    fail("index ", int64_t{given}, " is out of range for a dimension of size ", lookup.limit);
-  }
-  return position * lookup.stride;
-}
-
 template <class T>
 void gather_as(int64_t rows, int64_t cols, Block from, std::span<const Lookup> lookups, bool wrap,
                Block to) {
@@ -89,7 +76,7 @@ void gather_as(int64_t rows, int64_t cols, Block from, std::span<const Lookup> l
     int count = 0;
     for (const Lookup& lookup : lookups) {
       if (lookup.positions.col_stride == 0) {
-        start += displacement(lookup, r, 0, wrap);
+        start += lookup.displacement(r, 0, wrap);
       } else {
         varying = &lookup;
         ++count;
@@ -102,13 +89,13 @@ void gather_as(int64_t rows, int64_t cols, Block from, std::span<const Lookup> l
     } else if (count == 1) {
       const Lookup only = *varying;
       for (int64_t c = 0; c < cols; ++c) {
-        target[c * to.col_stride] = source[c * from.col_stride + displacement(only, r, c, wrap)];
+        target[c * to.col_stride] = source[c * from.col_stride + only.displacement(r, c, wrap)];
       }
     } else {
       for (int64_t c = 0; c < cols; ++c) {
         int64_t at = c * from.col_stride;
         for (const Lookup& lookup : lookups) {
-          if (lookup.positions.col_stride != 0) at += displacement(lookup, r, c, wrap);
+          if (lookup.positions.col_stride != 0) at += lookup.displacement(r, c, wrap);
         }
         target[c * to.col_stride] = source[at];
       }
@@ -116,56 +103,20 @@ void gather_as(int64_t rows, int64_t cols, Block from, std::span<const Lookup> l
   }
 }
 
-/// Calls `body(row, col, count, offset in indexed)` for each run of adjacent displaced elements.
-template <class Body>
-HWY_INLINE void for_displaced(int64_t rows, int64_t cols, Block indexed,
-                              std::span<const Lookup> lookups, bool wrap, bool allows_runs,
-                              const Body& body) {
-  const bool whole_rows = allows_runs && indexed.col_stride == 1 &&
-                          std::ranges::all_of(lookups, [](const Lookup& each) {
-                            return each.positions.col_stride == 0;
-                          });
+void convert_displaced(int64_t rows, int64_t cols, Matrix from, std::span<const Lookup> lookups,
+                       bool wrap, Reals to) {
+  const bool whole_rows =
+      from.col_stride == 1 && std::ranges::all_of(lookups, [](const Lookup& each) {
+        return each.positions.col_stride == 0;
+      });
   const int64_t count = whole_rows ? cols : 1;
   for (int64_t r = 0; r < rows; ++r) {
     for (int64_t c = 0; c < cols; c += count) {
-      int64_t at = r * indexed.row_stride + c * indexed.col_stride;
-      for (const Lookup& lookup : lookups) at += displacement(lookup, r, c, wrap);
-      body(r, c, count, at);
+      int64_t at = r * from.row_stride + c * from.col_stride;
+      for (const Lookup& lookup : lookups) at += lookup.displacement(r, c, wrap);
+      put_floats(as_floats(from.reals() + at, count, room_for(to + at, nullptr)), count, to + at);
     }
   }
-}
-
-void scatter_floats(int64_t rows, int64_t cols, Block from, std::span<const Lookup> lookups,
-                    bool wrap, Block to) {
-  for_displaced(rows, cols, to, lookups, wrap, from.col_stride == 1,
-                [&](int64_t r, int64_t c, int64_t count, int64_t at) HWY_ATTR {
-                  const float* source = static_cast<const float*>(from.data) + r * from.row_stride +
-                                        c * from.col_stride;
-                  float* target = static_cast<float*>(to.data) + at;
-                  if (count > 1) return add_floats(source, count, target);
-                  *target += *source;
-                });
-}
-
-void scatter_bytes(int64_t size, int64_t rows, int64_t cols, Block from,
-                   std::span<const Lookup> lookups, Block to) {
-  for_displaced(rows, cols, to, lookups, false, from.col_stride == 1,
-                [&](int64_t r, int64_t c, int64_t count, int64_t at) {
-                  const int64_t source = r * from.row_stride + c * from.col_stride;
-                  std::memcpy(static_cast<std::byte*>(to.data) + at * size,
-                              static_cast<const std::byte*>(from.data) + source * size,
-                              count * size);
-                });
-}
-
-void convert_displaced(int64_t rows, int64_t cols, Matrix from, std::span<const Lookup> lookups,
-                       bool wrap, Reals to) {
-  for_displaced(rows, cols, {nullptr, from.row_stride, from.col_stride}, lookups, wrap, true,
-                [&](int64_t, int64_t, int64_t count, int64_t at) HWY_ATTR {
-                  const float* floats =
-                      as_floats(from.reals() + at, count, room_for(to + at, nullptr));
-                  put_floats(floats, count, to + at);
-                });
 }
 
 void copy_any(int64_t size, int64_t rows, int64_t cols, Block from, Block to) {
@@ -200,23 +151,11 @@ namespace strop::kernels {
 HWY_EXPORT(copy_any);
 HWY_EXPORT(gather_any);
 HWY_EXPORT(stream_floats);
-HWY_EXPORT(scatter_bytes);
-HWY_EXPORT(scatter_floats);
 HWY_EXPORT(convert_displaced);
 
 void convert_at(int64_t rows, int64_t cols, Matrix from, std::span<const Lookup> lookups, bool wrap,
                 Reals to) {
   HWY_DYNAMIC_DISPATCH(convert_displaced)(rows, cols, from, lookups, wrap, to);
-}
-
-void scatter(int64_t size, int64_t rows, int64_t cols, Block from, std::span<const Lookup> lookups,
-             Block to) {
-  HWY_DYNAMIC_DISPATCH(scatter_bytes)(size, rows, cols, from, lookups, to);
-}
-
-void scatter_add(int64_t rows, int64_t cols, Block from, std::span<const Lookup> lookups, bool wrap,
-                 Block to) {
-  HWY_DYNAMIC_DISPATCH(scatter_floats)(rows, cols, from, lookups, wrap, to);
 }
 
 void stream_words(const std::byte* from, int64_t count, std::byte* to) {

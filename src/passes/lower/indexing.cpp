@@ -6,8 +6,6 @@
 namespace strop::lowering {
 namespace {
 
-Value* at_least_vector(Lowering& l, Value* x) { return x->rank() == 0 ? l.reshape(x, {1}) : x; }
-
 Results gather(Lowering& l) {
   l.ignore({"sparse_grad"});
   Value* x = at_least_vector(l, l.tensor("self"));
@@ -50,6 +48,8 @@ Results embedding_bag(Lowering& l) {
 }
 
 }  // namespace
+
+Value* at_least_vector(Lowering& l, Value* x) { return x->rank() == 0 ? l.reshape(x, {1}) : x; }
 
 Argument::List along(int64_t dim, Value* positions) {
   const Dims dims = natural_order(positions->rank());

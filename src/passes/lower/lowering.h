@@ -155,6 +155,7 @@ Results normalise_groups(Lowering& l, Value* x, const Expr& groups);
 Arguments attention_arguments(Value* q, Value* k, Value* v, Value* mask, const Argument& scale,
                               bool causal, bool zero_masked_rows);
 
+Value* at_least_vector(Lowering& l, Value* x);
 /// What `gather` and `scatter_add` take as from, for `torch.gather`'s index along `dim`.
 Argument::List along(int64_t dim, Value* positions);
 /// The same for NumPy's indexing of `x`, by the argument indices, with a result of `rank`.
@@ -162,8 +163,12 @@ Argument::List numpy_index(Lowering& l, const Value* x, int64_t rank);
 
 /// Sizes as batch x channel x height x width. One spatial dimension is two, with a height of 1.
 Shape as_image(Shape sizes, int64_t sides);
-/// A value for the height and one for the width. A single value stands for both.
+/// The values for the height and the width, of one for each side. A single value stands for all.
 Shape pair_of(const Argument& given, int64_t sides, int64_t neutral);
+/// A volume, batch x channel x depth x height x width, as a batch of its planes.
+Value* as_planes(Lowering& l, Value* volume);
+/// The reverse.
+Value* from_planes(Lowering& l, Value* planes, const Expr& batch, const Expr& depth);
 
 /// Where a Python slice starts in a dimension of `size`.
 Expr slice_start(const Argument& start, const Expr& size);

@@ -193,7 +193,8 @@ void add_movement(Rules& rules) {
   rules.add({"roll"}, roll);
   rules.add({"flip"}, flip);
   rules.add({"constant_pad_nd"}, pad_with_constant);
-  rules.add({"reflection_pad1d", "reflection_pad2d", "replication_pad1d", "replication_pad2d"},
+  rules.add({"reflection_pad1d", "reflection_pad2d", "reflection_pad3d", "replication_pad1d",
+             "replication_pad2d", "replication_pad3d"},
             pad_with_edges);
   rules.add({"tril", "triu"}, triangle);
   rules.add({"slice_scatter", "select_scatter", "slice_backward", "select_backward"}, overwrite);

@@ -1,32 +1,169 @@
 // Ops that write or add at positions given by a tensor, such as the gradients of those of
 // indexing.cpp.
+#include <algorithm>
 #include <cmath>
 
 #include "passes/lower/lowering.h"
+#include "passes/match.h"
 
 namespace strop::lowering {
 namespace {
 
+/// The argument self, with values for it and their places, as the scattering ops take them.
+struct Scatter {
+  Value* x;
+  Value* values;
+  Argument::List from;
+  bool wrap = false;
+
+  Value* written(Lowering& l) const {
+    Arguments arguments{{"x", x}, {"values", values}, {"from", from}};
+    if (wrap) arguments.emplace_back("wrap", true);
+    return l.make("scatter", std::move(arguments));
+  }
+
+  /// The result is in float32 or int64.
+  Value* combined(Lowering& l, const std::string& kind) const {
+    const Scatter wide = in_lane(l);
+    if (kind == "sum" && is_floating(x->dtype()))
+      return l.scatter_add(wide.x, wide.values, from, wrap);
+    return l.make(
+        "scatter_reduce",
+        {{"x", wide.x}, {"values", wide.values}, {"from", from}, {"wrap", wrap}, {"kind", kind}});
+  }
+
+  Scatter in_lane(Lowering& l) const {
+    require(is_computable(x->dtype()), "there is no kernel for ", x->dtype());
+    const DType lane = is_floating(x->dtype()) ? DType::f32 : DType::i64;
+    return {l.cast(x, lane), l.cast(values, lane), from, wrap};
+  }
+
+  /// How many values go to each place, for one tensor of positions with all the dimensions. The
+  /// result has a size of 1 where the count cannot vary.
+  Value* hits(Lowering& l, int64_t dim) const {
+    Value* positions = from[dim].value();
+    const Value* narrow = operand(made_by(positions, "expand"), "x");
+    const Shape given =
+        broadcast((narrow != nullptr ? narrow : positions)->sizes(), Shape(x->rank(), 1));
+    Shape places = x->sizes();
+    Shape listed = values->sizes();
+    for (int64_t d = 0; d < x->rank(); ++d) {
+      if (d != dim && given[d] == 1 && listed[d] == places[d]) places[d] = listed[d] = 1;
+    }
+    if (narrow != nullptr) positions = l.reshape(operand(positions->producer, "x"), given);
+    const auto all = [&](int64_t number, const Shape& sizes) {
+      return l.expand(l.scalar(x->dtype(), number), sizes);
+    };
+    return Scatter{all(0, places), all(1, listed), along(dim, positions), wrap}.combined(l, "sum");
+  }
+};
+
+/// Eager refuses another type, and tracing does not always.
+Value* like_self(Lowering& l, const std::string& name) {
+  require(l.tensor(name)->dtype() == l.dtype(), "its operands are of different types");
+  return l.tensor(name);
+}
+
+Value* index_of(Lowering& l) {
+  const DType type = l.tensor("index")->dtype();
+  require(type == DType::i64 || type == DType::i32, "there is no kernel for an index of ", type);
+  return at_least_vector(l, l.operand("index", DType::i64));
+}
+
+/// For `torch.scatter` and its kin, whose index has a position for each value.
+Scatter by_element(Lowering& l) {
+  Value* x = at_least_vector(l, l.tensor("self"));
+  Value* positions = index_of(l);
+  Value* values = l["src"].none() ? l.expand(l.operand("value", l.dtype()), positions->sizes())
+                                  : at_least_vector(l, like_self(l, "src"));
+  require(positions->rank() == x->rank() && values->rank() == x->rank(),
+          "its index has another number of dimensions");
+  for (int64_t d = 0; d < x->rank(); ++d) values = l.slice(values, d, 0, positions->sizes()[d]);
+  return {x, values, along(l.dim("dim", x->rank()), positions)};
+}
+
+/// For `torch.index_add` and its kin, whose index has a position for each slice.
+Scatter by_slice(Lowering& l) {
+  Value* x = at_least_vector(l, l.tensor("self"));
+  Value* positions = index_of(l);
+  require(positions->rank() == 1, "its index is not a vector");
+  const int64_t dim = l.dim("dim", x->rank());
+  const Expr count = positions->sizes()[0];
+  const Shape sizes = with_size(x->sizes(), dim, count);
+  Value* values = l["source"].none() ? l.expand(l.operand("value", l.dtype()), sizes)
+                                     : at_least_vector(l, like_self(l, "source"));
+  const auto agree = [&](const Expr& a, const Expr& b) {
+    return l.graph().example(a) == l.graph().example(b);
+  };
+  require(std::ranges::equal(values->sizes(), sizes, agree), "its source is of other sizes");
+  for (int64_t d = 0; d < x->rank(); ++d) {
+    if (values->sizes()[d] == sizes[d]) continue;
+    l.effects.push_back(&l.node("check",
+                                {{"condition", Expr::apply("eq", {values->sizes()[d], sizes[d]})},
+                                 {"message", "its source is of other sizes"}},
+                                {}));
+  }
+  return {x, values, along(dim, l.reshape(positions, with_size(Shape(x->rank(), 1), dim, count)))};
+}
+
+/// What changes no result of this kind.
+Expr identity_of(const std::string& kind, DType lane) {
+  constexpr double kInfinity = std::numeric_limits<double>::infinity();
+  if (kind == "max") return lane == DType::f32 ? Expr::real(-kInfinity) : INT64_MIN;
+  if (kind == "min") return lane == DType::f32 ? Expr::real(kInfinity) : INT64_MAX;
+  return kind == "product" ? 1 : 0;
+}
+
+/// Reads the arguments reduce and include_self.
+Value* reduced(Lowering& l, const Scatter& given) {
+  static const std::unordered_map<std::string, std::string> kKinds{
+      {"sum", "sum"},          {"add", "sum"},  {"mean", "sum"}, {"prod", "product"},
+      {"multiply", "product"}, {"amax", "max"}, {"amin", "min"}};
+  const std::string& name = l["reduce"].text();
+  require(kKinds.contains(name), "there is no kernel for the reduction '", name, "'");
+  const std::string& kind = kKinds.at(name);
+  const bool includes_self = l["include_self"].none() || l.flag("include_self");
+  Scatter s = given.in_lane(l);
+  const DType lane = s.x->dtype();
+  if (includes_self && name != "mean") return s.combined(l, kind);
+  Value* hits = s.hits(l, l.dim("dim", s.x->rank()));
+  if (!includes_self)
+    s.x = l.call("where", {l.test("eq", hits, l.scalar(lane, 0)), s.x,
+                           l.scalar(lane, identity_of(kind, lane))});
+  Value* total = s.combined(l, kind);
+  if (name != "mean") return total;
+  require(l.dtype() != DType::boolean, "there is no kernel for a mean of booleans");
+  // Eager sums and counts in the integers' own type, in which both may wrap.
+  const DType type = widened(l.dtype());
+  Value* counts = l.cast(includes_self ? l.call("add", {hits, l.scalar(lane, 1)}) : hits, type);
+  counts = l.call("where", {l.test("eq", counts, l.scalar(type, 0)), l.scalar(type, 1), counts});
+  return l.call(lane == DType::f32 ? "div" : "floor_divide", {l.cast(total, type), counts});
+}
+
+Results scatter(Lowering& l) {
+  const Scatter s = by_element(l);
+  return l["reduce"].none() ? s.written(l) : reduced(l, s);
+}
+
 Results index_add(Lowering& l) {
-  Value* x = l.floats("self");
-  require(x->rank() > 0, "it has no dimensions");
-  Value* values = l.call("mul", {l.floats("source"), l.operand("alpha", DType::f32)});
-  return l.add_at(x, l.dim("dim", x->rank()), l.tensor("index"), values);
+  Scatter s = by_slice(l).in_lane(l);
+  Value* alpha = l.cast(l.operand("alpha", widened(l.dtype())), s.x->dtype());
+  s.values = l.call("mul", {s.values, alpha});
+  return s.combined(l, "sum");
+}
+
+Results index_fill(Lowering& l) {
+  require(l.tensor("index")->dtype() == DType::i64, "its index is not of int64");
+  require(l["value"].get<Value*>() == nullptr || like_self(l, "value")->rank() == 0,
+          "its value has dimensions");
+  Scatter s = by_slice(l);
+  s.wrap = true;
+  return s.written(l);
 }
 
 Results index_copy(Lowering& l) {
-  Value* x = l.tensor("self");
-  Value* values = l.tensor("source");
-  Value* index = l.tensor("index");
-  require(x->rank() > 0 && values->rank() == x->rank() && index->rank() == 1,
-          "there is no kernel for a tensor with no dimensions");
-  require(values->dtype() == x->dtype() && index->dtype() == DType::i64,
-          "its operands are of different types");
-  const int64_t dim = l.dim("dim", x->rank());
-  require(values->sizes() == with_size(x->sizes(), dim, index->sizes()[0]),
-          "its source may be of other sizes");
-  Value* positions = l.reshape(index, with_size(Shape(x->rank(), 1), dim, index->sizes()[0]));
-  return l.make("scatter", {{"x", x}, {"values", values}, {"from", along(dim, positions)}});
+  require(l.tensor("index")->dtype() == DType::i64, "its index is not of int64");
+  return by_slice(l).written(l);
 }
 
 /// What is out of range is counted in one more bin.
@@ -49,38 +186,101 @@ Results histogram(Lowering& l) {
   return l.slice(counts, 0, 0, count);
 }
 
-Results scatter_add(Lowering& l) {
-  Value* x = l.floats("self");
-  Value* positions = l.operand("index", DType::i64);
-  Value* values = l.floats("src");
-  require(x->rank() > 0 && positions->rank() == x->rank() && values->rank() == x->rank(),
-          "its index has another number of dimensions");
-  for (int64_t d = 0; d < x->rank(); ++d) values = l.slice(values, d, 0, positions->sizes()[d]);
-  return l.scatter_add(x, values, along(l.dim("dim", x->rank()), positions));
+Value* masked_scatter(Lowering& l, Value* x, Value* mask, Value* values, bool takes_all) {
+  return l.make("masked_scatter",
+                {{"x", x}, {"mask", mask}, {"values", values}, {"takes_all", takes_all}});
+}
+
+/// The index is one mask, which starts at the dimension `first`. In the values, one dimension
+/// stands for all of the mask's.
+Value* put_by_mask(Lowering& l, Value* x, Value* mask, int64_t first, Value* values) {
+  const int64_t end = first + mask->rank();
+  require(mask->rank() > 0 && end <= x->rank() &&
+              std::ranges::equal(mask->sizes(), std::span(x->sizes()).subspan(first, mask->rank())),
+          "its mask may be of other sizes");
+  Shape listed = x->sizes();
+  listed.erase(listed.begin() + first + 1, listed.begin() + end);
+  require(values->rank() <= std::ssize(listed), "its values have more dimensions");
+  Shape given = values->sizes();
+  given.insert(given.begin(), listed.size() - given.size(), 1);
+  const auto spread_mask = [&](int64_t start) {
+    Shape sizes = mask->sizes();
+    sizes.resize(x->rank() - start, 1);
+    return l.reshape(mask, sizes);
+  };
+  if (given[first] == 1) {
+    given.insert(given.begin() + first, mask->rank() - 1, 1);
+    values = l.expand(l.reshape(values, given), x->sizes());
+  } else {
+    // With the mask's dimensions in front, the values come in the order in which they are needed.
+    const auto rotated = [&](Value* v, int64_t middle, int64_t last) {
+      Dims dims = natural_order(v->rank());
+      std::rotate(dims.begin(), dims.begin() + middle, dims.begin() + last);
+      return l.permute(v, dims);
+    };
+    listed[first] = given[first];
+    values = rotated(l.expand(l.reshape(values, given), listed), first, first + 1);
+    values = rotated(masked_scatter(l, rotated(x, first, end), spread_mask(0), values, true),
+                     mask->rank(), end);
+    if (!l.flag("accumulate")) return values;
+  }
+  if (l.flag("accumulate"))
+    values = x->dtype() == DType::boolean ? l.call("where", {values, values, x})
+                                          : l.call("add", {x, values});
+  return l.call("where", {spread_mask(first), values, x});
+}
+
+/// Makes one of the dimensions [first, end) of the values, along which the positions vary. So the
+/// last of a place's values in row-major order stays, however they lie in memory.
+void join_listed(Lowering& l, Scatter& s, int64_t first, int64_t end) {
+  const Shape sizes = s.values->sizes();
+  const auto joined = [&](Value* v, Shape all) {
+    v = l.expand(v, all);
+    all[first] = product(std::span(all).subspan(first, end - first));
+    all.erase(all.begin() + first + 1, all.begin() + end);
+    return l.reshape(v, all);
+  };
+  Shape listed(sizes.size(), 1);
+  std::copy(sizes.begin() + first, sizes.begin() + end, listed.begin() + first);
+  for (Argument& entry : s.from) {
+    if (entry.get<Value*>() != nullptr) {
+      entry = joined(entry.value(), listed);
+    } else if (entry.integer() >= end) {
+      entry = entry.integer() - (end - first - 1);
+    }
+  }
+  s.values = joined(s.values, sizes);
 }
 
 Results index_put(Lowering& l) {
-  require(l.flag("accumulate"), "there is no kernel for it unless it accumulates");
-  Value* x = l.floats("self");
-  Value* values = l.floats("values");
+  Value* x = l.tensor("self");
+  Value* values = like_self(l, "values");
+  std::vector<Value*> indices;
+  l["indices"].for_each<Value*>([&](Value* index) { indices.push_back(index); });
+  if (indices.size() == 1 && indices[0]->dtype() == DType::boolean) {
+    const Argument::List& all = l["indices"].list();
+    return put_by_mask(l, x, indices[0],
+                       std::ranges::find_if_not(all, &Argument::none) - all.begin(), values);
+  }
   Shape listed;
-  int64_t rank = x->rank();
-  l["indices"].for_each<Value*>([&](const Value* index) {
-    listed = broadcast(listed, index->sizes());
-    --rank;
-  });
-  rank += std::ssize(listed);
+  for (const Value* index : indices) listed = broadcast(listed, index->sizes());
+  const int64_t rank = x->rank() - std::ssize(indices) + std::ssize(listed);
   require(values->rank() <= rank, "its values have more dimensions");
-  const Argument::List from = numpy_index(l, x, rank);
+  Scatter s{x, values, numpy_index(l, x, rank), true};
   Shape sizes(rank, 1);
+  Dims indexed = natural_order(rank);
   for (int64_t d = 0; d < x->rank(); ++d) {
-    if (const auto* positions = from[d].get<Value*>()) {
+    if (const auto* positions = s.from[d].get<Value*>()) {
       sizes = broadcast(sizes, (*positions)->sizes());
     } else {
-      sizes[from[d].integer()] = x->sizes()[d];
+      sizes[s.from[d].integer()] = x->sizes()[d];
+      std::erase(indexed, s.from[d].integer());
     }
   }
-  return l.scatter_add(x, l.expand(values, sizes), from, true);
+  s.values = l.expand(values, sizes);
+  if (l.flag("accumulate")) return s.combined(l, "sum");
+  if (indexed.size() > 1) join_listed(l, s, indexed.front(), indexed.back() + 1);
+  return s.written(l);
 }
 
 /// Zeros the rows of `values` whose id is the argument padding_idx.
@@ -160,7 +360,15 @@ void add_scattering(Rules& rules) {
   rules.add({"index_add"}, index_add);
   rules.add({"index_copy"}, index_copy);
   rules.add({"histc"}, histogram);
-  rules.add({"scatter_add"}, scatter_add);
+  rules.add({"index_fill"}, index_fill);
+  rules.add({"index_reduce"}, [](Lowering& l) { return reduced(l, by_slice(l)); });
+  rules.add({"scatter", "scatter_reduce"}, scatter);
+  rules.add({"scatter_add"}, [](Lowering& l) { return by_element(l).combined(l, "sum"); });
+  rules.add({"masked_scatter"}, [](Lowering& l) {
+    require(l.tensor("mask")->dtype() == DType::boolean, "its mask is not of booleans");
+    return masked_scatter(l, l.expand(l.tensor("self"), l.sizes()), l.tensor("mask"),
+                          like_self(l, "source"), false);
+  });
   rules.add({"index_put", "_unsafe_index_put"}, index_put);
   rules.add({"embedding_dense_backward"}, embedding_gradient);
   rules.add({"_embedding_bag_backward"}, bag_gradient);

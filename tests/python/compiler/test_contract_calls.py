@@ -159,7 +159,8 @@ LOOKUPS = {
     "index": lambda: Function(lambda ids: TABLE[ids]),
     "gather": lambda: Function(lambda ids: TABLE.gather(0, ids)),
     "index_select": lambda: Function(lambda ids: TABLE.index_select(0, ids[0])),
-    "left to torch": lambda: Function(lambda ids: TABLE.scatter(0, ids, 1.0)),
+    "scatter": lambda: Function(lambda ids: TABLE.scatter(0, ids, 1.0)),
+    "left to torch": lambda: Function(lambda ids: TABLE[:, 0].take(ids)),
 }
 
 

@@ -22,7 +22,8 @@ COMPOSITES = """
     conv_transpose1d conv_transpose2d batch_norm instance_norm group_norm layer_norm rms_norm
     max_pool1d max_pool2d avg_pool1d avg_pool2d adaptive_avg_pool1d adaptive_avg_pool2d interpolate
     pad embedding_bag scaled_dot_product_attention prelu relu6 selu logsigmoid normalize softsign
-    cosine_similarity
+    cosine_similarity conv3d conv_transpose3d max_pool3d avg_pool3d adaptive_avg_pool3d
+    adaptive_max_pool1d
 """
 UNDEFINED = {"empty", "empty_like", "new_empty", "new_empty_strided"}  # Their values are.
 # Its samples write to part of an input's memory, which leaves the whole graph to torch. Swin's
@@ -30,8 +31,8 @@ UNDEFINED = {"empty", "empty_like", "new_empty", "new_empty_strided"}  # Their v
 REFUSED = {"as_strided_scatter"}
 # In float32, every sample of these has an argument, a type or a result that stays with torch.
 LEFT_TO_TORCH = re.compile(
-    "fmod|remainder|floor_divide|div-floor|round-decimals|.*with_dtype|to-|_native_batch_norm"
-    "|nn.functional.(unfold|conv_transpose|max_pool1d|interpolate-inter-area)"
+    "round-decimals|.*with_dtype|to-|_native_batch_norm"
+    "|nn.functional.(unfold|max_pool1d|interpolate-inter-area)"
 )
 MOST_SAMPLES = {torch.float32: 40, torch.bfloat16: 8, torch.float16: 4}  # And 8 for integers.
 HALVES = (torch.bfloat16, torch.float16)
@@ -46,7 +47,7 @@ OPS = [
 # types, every sample of these stays with torch.
 LEFT_FOR_INTEGERS = re.compile(
     "(addmm|addmv|baddbmm|dot|bmm|mv|mm|matmul|ceil|floor|round|trunc|pow|__rpow__|sgn|isinf)-"
-    "|(index_add|index_put|scatter_add)-|(sign|sort)--torch.bool"
+    "|(sign|sort)--torch.bool"
     "|nn.functional.(linear|conv|avg_pool|max_pool|threshold|interpolate-bi)"
 )
 
@@ -163,7 +164,8 @@ DIFFERENTIATED = """
     conv1d conv2d batch_norm instance_norm group_norm layer_norm max_pool2d avg_pool2d
     adaptive_avg_pool2d interpolate embedding embedding_bag scaled_dot_product_attention softmax
     log_softmax cross_entropy nll_loss mse_loss gelu silu mish elu softplus hardswish hardtanh
-    leaky_relu relu sigmoid tanh gather index_select select slice
+    leaky_relu relu sigmoid tanh gather index_select select slice conv3d conv_transpose2d
+    conv_transpose3d max_pool3d adaptive_max_pool2d scatter
 """
 
 
