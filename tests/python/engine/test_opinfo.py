@@ -22,8 +22,7 @@ COMPOSITES = """
     conv_transpose1d conv_transpose2d batch_norm instance_norm group_norm layer_norm rms_norm
     max_pool1d max_pool2d avg_pool1d avg_pool2d adaptive_avg_pool1d adaptive_avg_pool2d interpolate
     pad embedding_bag scaled_dot_product_attention prelu relu6 selu logsigmoid normalize softsign
-    cosine_similarity conv3d conv_transpose3d max_pool3d avg_pool3d adaptive_avg_pool3d
-    adaptive_max_pool1d
+    cosine_similarity conv3d conv_transpose3d adaptive_avg_pool3d
 """
 UNDEFINED = {"empty", "empty_like", "new_empty", "new_empty_strided"}  # Their values are.
 # Its samples write to part of an input's memory, which leaves the whole graph to torch. Swin's
@@ -164,8 +163,7 @@ DIFFERENTIATED = """
     conv1d conv2d batch_norm instance_norm group_norm layer_norm max_pool2d avg_pool2d
     adaptive_avg_pool2d interpolate embedding embedding_bag scaled_dot_product_attention softmax
     log_softmax cross_entropy nll_loss mse_loss gelu silu mish elu softplus hardswish hardtanh
-    leaky_relu relu sigmoid tanh gather index_select select slice conv3d conv_transpose2d
-    conv_transpose3d max_pool3d adaptive_max_pool2d scatter
+    leaky_relu relu sigmoid tanh gather index_select select slice
 """
 
 

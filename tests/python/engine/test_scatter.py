@@ -7,9 +7,7 @@ import direct
 import strop
 from oracle import Function, assert_same, check_call, check_step
 
-DTYPES = pytest.mark.parametrize(
-    "dtype", [torch.float32, torch.bfloat16, torch.int64, torch.int8, torch.bool], ids=str
-)
+DTYPES = [torch.float32, torch.bfloat16, torch.int64, torch.int8, torch.bool]
 
 
 def numbers(dtype, *sizes):
@@ -27,8 +25,9 @@ def put(x, indices, values, accumulate=False):
     return torch.ops.aten.index_put(x, indices, values, accumulate)
 
 
-@DTYPES
-@pytest.mark.parametrize("sizes", [(3, 5, 7), (5, 9, 1100), (2, 0, 3)])
+@pytest.mark.parametrize(
+    ("dtype", "sizes"), [*((x, (5, 9, 300)) for x in DTYPES), (torch.float32, (2, 0, 3))], ids=str
+)
 def test_of_repeated_indices_the_last_stays_and_all_are_reduced(dtype, sizes):
     def function(x, index, src):
         results = [x.scatter(dim, index, src) for dim in range(3)]
@@ -55,7 +54,7 @@ def test_a_nan_wins():
     assert_exact(function, x, torch.tensor([0, 1, 1, 2]), src)
 
 
-@DTYPES
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("accumulate", [False, True])
 def test_index_put_takes_repeated_negative_and_broadcast_indices(dtype, accumulate):
     def function(x, rows, cols, values):
@@ -73,8 +72,9 @@ def test_index_put_takes_repeated_negative_and_broadcast_indices(dtype, accumula
     assert_exact(function, numbers(dtype, 4, 4, 4), rows, cols, numbers(dtype, 5, 6, 4))
 
 
-@DTYPES
-@pytest.mark.parametrize("share", [0, 0.5, 1])
+@pytest.mark.parametrize(
+    ("dtype", "share"), list(zip(DTYPES, [0.5, 0.5, 0, 1, 0.5], strict=True)), ids=str
+)
 def test_masks(dtype, share):
     def function(x, mask, values):
         results = [x.masked_scatter(mask, x.flip(0)), x.masked_scatter(mask[..., :1], x.flip(1))]

@@ -92,6 +92,7 @@ def test_pools_and_their_gradients():
             F.avg_pool3d(x[0], 3, (2, 1, 3), 1, ceil_mode=True, count_include_pad=False),
             F.adaptive_avg_pool3d(x, (4, 7, 3)),
             F.adaptive_max_pool3d(x, (2, 1, 4)),
+            F.adaptive_max_pool2d(x[0], (2, 3)),
         ]
 
     assert_native_with_gradients(function, torch.randn(2, 3, 6, 5, 8))
