@@ -76,7 +76,7 @@ std::vector<Value*> pooled_volume(Lowering& l, Value* x, const Arguments& across
   };
   const auto flat =
       pooled(l, as_planes(l, l.reshape(x, in)), across, {in[0] * in[2], in[1], out[3], out[4]});
-  const auto deep = pooled(l, as_rows(flat[0]), deeper, {in[0], in[1], out[2], area});
+  auto deep = pooled(l, as_rows(flat[0]), deeper, {in[0], in[1], out[2], area});
   if (!l.wants(1)) return deep;
   Value* starts = l.reshape(l.arange(in[2], 0, in[3] * in[4]), {in[2], 1});
   Value* places = l.call("add", {l.cast(as_rows(flat[1]), DType::i64), starts});
