@@ -26,22 +26,30 @@ void pour(const float* sums, int64_t image, int64_t pixel, int64_t rows, int64_t
   }
 }
 
+struct OwnByte {
+  static constexpr int64_t parts = 1;  // NOLINT(readability-identifier-naming)
+  float zero;
+
+  HWY_INLINE OwnByte part(int64_t /*index*/) const { return *this; }
+  HWY_INLINE V operator()(const uint8_t* pixel, int64_t c, int64_t n) const {
+    return hn::Sub(load_bytes(pixel + c, n), splat(zero));
+  }
+};
+
 void convolve_byte_line(const Window& w, int64_t line, const ByteImages& in, const float* filters,
                         const ByteFinish& out, float* sums) {
   const int64_t image = line / w.y.out;
   const int64_t channels = w.channels;
   const int64_t width = w.x.out;
-  const float middle = in.scales[image].zero;
-  const auto read = [middle](const uint8_t* from, int64_t n)
-                        HWY_ATTR { return hn::Sub(load_bytes(from, n), splat(middle)); };
+  const OwnByte read{in.scales[image].zero};
   const uint8_t* pixels = in.data + image * w.y.in * w.x.in * channels;
-  slide_any(
-      DepthwiseLine<uint8_t, decltype(read)>{w, line % w.y.out, pixels, w.y.in, filters, read},
-      [=](auto& tile, int64_t x, int64_t c, int64_t lanes) __attribute__((always_inline)) HWY_ATTR {
+  slide_any(DepthwiseLine<uint8_t, OwnByte>{w, line % w.y.out, pixels, w.y.in, filters, read},
+            [=](auto& tile, int64_t x, int64_t c, int64_t lanes) __attribute__((always_inline))
+            HWY_ATTR {
 #pragma GCC unroll 8
-        for (int64_t p = 0; p < kDepthwisePixels; ++p)
-          store(tile[p][0], sums + (x + p) * channels + c, lanes);
-      });
+              for (int64_t p = 0; p < kDepthwisePixels; ++p)
+                store(tile[p][0], sums + (x + p) * channels + c, lanes);
+            });
   pour(sums, image, line * width, width, channels, in.factors, in.scales[image].step, out);
 }
 

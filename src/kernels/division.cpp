@@ -11,7 +11,8 @@ Division::Division(const Problem& problem, const Team& team)
   if (problem.filter_bytes > 4 * problem.image_bytes) {
     // Each panel should be read from memory once, so members take runs of them, cut where need be.
     across_ = panels_;
-    const auto tasks = static_cast<int64_t>(std::min(problem.cycles / 3000, 6.0 * static_cast<double>(members_)));
+    const auto tasks =
+        static_cast<int64_t>(std::min(problem.cycles / 3000, 6.0 * static_cast<double>(members_)));
     if (members_ > 1) row_pieces_ = std::min(ceil_div(tasks, panels_), tiles_);
     return;
   }

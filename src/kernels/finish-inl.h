@@ -22,15 +22,6 @@ HWY_INLINE void for_sums(const Body& body) {
   }
 }
 
-/// It keeps a NaN in `x`, as x86's instructions do with their second operand.
-HWY_INLINE V clamped(V x, V low, V high) {
-#if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
-  return hn::Min(high, hn::Max(low, x));
-#else
-  return at_most(at_least(x, low), high);
-#endif
-}
-
 /// A bias, a scale and a shift as one fused multiply-add.
 struct Affine {
   V scale;

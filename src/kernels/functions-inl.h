@@ -115,6 +115,9 @@ struct Sigmoid { static constexpr auto name = "sigmoid"; static constexpr int cy
   static V real(V a) { return times_sigmoid(splat(1.0F), a); } };
 struct Silu { static constexpr auto name = "silu"; static constexpr int cycles = 20;
   static V real(V a) { return times_sigmoid(a, a); } };
+struct Hardswish { static constexpr auto name = "hardswish"; static constexpr int cycles = 3;
+  static V real(V a) {
+    return hn::Mul(a, clamped(hn::Mul(hn::Add(a, splat(3)), splat(1.0F / 6)), zero(), splat(1))); } };
 struct GeluErf { static constexpr auto name = "gelu_erf"; static constexpr int cycles = 18;
   static V real(V a) {
     const V erf = error_function(hn::Mul(a, splat(0.707106781F)));
@@ -153,6 +156,8 @@ struct Maximum { static constexpr auto name = "maximum"; static constexpr int cy
 struct Minimum { static constexpr auto name = "minimum"; static constexpr int cycles = 2;
   static V real(V a, V b) { return minimum(a, b); }
   static I integer(I a, I b) { return std::min(a, b); } };
+struct Leak { static constexpr auto name = "leak"; static constexpr int cycles = 2;
+  static V real(V a, V b) { return hn::IfThenElse(hn::Gt(a, zero()), a, hn::Mul(a, b)); } };
 struct Pow { static constexpr auto name = "pow"; static constexpr int cycles = 300;
   static V real(V a, V b) { return per_lane(a, b, [](float x, float y) { return std::pow(x, y); }); } };
 struct TruncDiv { static constexpr auto name = "trunc_divide"; static constexpr int cycles = 100;
@@ -205,9 +210,10 @@ struct Where { static constexpr auto name = "where"; static constexpr int cycles
 
 using Functions =
     std::tuple<Identity, Neg, Abs, Sign, Relu, Floor, Ceil, Trunc, Round, Sqrt, Reciprocal, Rsqrt,
-               Exp, Expm1, Log, Log1p, Log2, Log10, Sin, Cos, Tanh, Erf, Sigmoid, Silu, GeluErf,
-               GeluTanh, GeluErfSlope, GeluTanhSlope, Add, Sub, Mul, Div, Maximum, Minimum, Pow,
-               TruncDiv, Fmod, Remainder, FloorDiv, BitAnd, BitOr, BitXor, Eq, Ne, Lt, Le, Where>;
+               Exp, Expm1, Log, Log1p, Log2, Log10, Sin, Cos, Tanh, Erf, Sigmoid, Silu, Hardswish,
+               GeluErf, GeluTanh, GeluErfSlope, GeluTanhSlope, Add, Sub, Mul, Div, Maximum, Minimum,
+               Leak, Pow, TruncDiv, Fmod, Remainder, FloorDiv, BitAnd, BitOr, BitXor, Eq, Ne, Lt,
+               Le, Where>;
 
 }  // namespace strop::kernels::HWY_NAMESPACE::functions
 HWY_AFTER_NAMESPACE();

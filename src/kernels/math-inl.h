@@ -46,6 +46,15 @@ HWY_INLINE V per_lane(V a, const F& function) {
 HWY_INLINE V at_least(V x, V low) { return hn::IfThenElse(hn::Lt(x, low), low, x); }
 HWY_INLINE V at_most(V x, V high) { return hn::IfThenElse(hn::Gt(x, high), high, x); }
 
+/// It keeps a NaN in `x`, as x86's instructions do with their second operand.
+HWY_INLINE V clamped(V x, V low, V high) {
+#if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
+  return hn::Min(high, hn::Max(low, x));
+#else
+  return at_most(at_least(x, low), high);
+#endif
+}
+
 HWY_INLINE V maximum(V a, V b) { return hn::IfThenElse(hn::IsNaN(b), b, at_least(a, b)); }
 HWY_INLINE V minimum(V a, V b) { return hn::IfThenElse(hn::IsNaN(b), b, at_most(a, b)); }
 
@@ -69,11 +78,15 @@ HWY_INLINE V power_of_two(hn::Vec<Ints> n) {
 
 HWY_INLINE V exponential(V x) {
   V rounded;
-  const V fraction = exp_fraction(at_most(at_least(x, splat(-104.0F)), splat(89.0F)), rounded);
+  const V fraction = exp_fraction(clamped(x, splat(-104.0F), splat(89.0F)), rounded);
+#if HWY_TARGET == HWY_AVX3
+  return V{_mm512_maskz_scalef_ps(0xffff, fraction.raw, hn::Sub(rounded, splat(kRounder)).raw)};
+#else
   // Scaling in two halves reaches both the subnormals and infinity.
   const auto n = hn::Sub(hn::BitCast(Ints(), rounded), hn::BitCast(Ints(), splat(kRounder)));
   const auto half = hn::ShiftRight<1>(n);
   return hn::Mul(hn::Mul(fraction, power_of_two(half)), power_of_two(hn::Sub(n, half)));
+#endif
 }
 
 /// e^x for x <= 0, with zero in place of subnormal results, which would slow down what follows.

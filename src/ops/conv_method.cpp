@@ -1,10 +1,21 @@
 #include "ops/conv_method.h"
 
+#include <bit>
+
 #include "kernels/conv.h"
+#include "kernels/depthwise.h"
 #include "kernels/instructions.h"
 #include "kernels/winograd.h"
 
 namespace strop {
+namespace {
+
+bool has_narrow_groups(const Dims& filters, int64_t groups) {
+  return groups > 1 && filters[0] / groups == filters[1] && filters[1] <= kernels::kWidestGroup &&
+         std::has_single_bit(static_cast<uint64_t>(filters[1]));
+}
+
+}  // namespace
 
 ConvMethod ConvMethod::named(const std::string& name, const Dims& filters, int64_t groups) {
   require(filters.size() == 4 && groups > 0 && filters[0] % groups == 0, "filters of ", filters,
@@ -12,6 +23,10 @@ ConvMethod ConvMethod::named(const std::string& name, const Dims& filters, int64
   require(name != "patches" || groups == 1, "patches take one group");
   if (name == "gemm" || name == "patches") return {name, 0};
   if (name == "depthwise") return {name, product(filters)};
+  if (name == "grouped") {
+    require(has_narrow_groups(filters, groups), "filters of ", filters, " have no narrow groups");
+    return {name, product(filters)};
+  }
   if (const int64_t patch = ConvMethod{name, 0}.patch()) {
     require(groups == 1 && filters[2] == 3 && filters[3] == 3, name, " takes plain 3x3 filters");
     return {name, kernels::Winograd::packed_floats(patch, filters[1], filters[0])};
@@ -26,7 +41,7 @@ ConvMethod ConvMethod::named(const std::string& name, const Dims& filters, int64
 // larger squares reach 2 to 2.6 times the FMA's peak, and dot products of vectors at most twice.
 bool ConvMethod::yields_to_pairs() const {
   const kernels::Instructions& unit = kernels::instructions();
-  return name != "depthwise" && (unit.tiles != nullptr || (unit.pair_dots && patch() != 4));
+  return !slides() && (unit.tiles != nullptr || (unit.pair_dots && patch() != 4));
 }
 
 void ConvMethod::check(const kernels::Window& window) const {
@@ -46,6 +61,8 @@ ConvMethod ConvMethod::choose(const Dims& filters, const Dims& stride, const Dim
     name = "gemm";
   } else if (groups > 1 && groups == filters[0] && filters[1] == 1) {
     name = "depthwise";
+  } else if (has_narrow_groups(filters, groups)) {
+    name = "grouped";
   } else if (groups == 1 && size == Dims{3, 3} && stride == ones && dilation == ones &&
              std::min(filters[0], filters[1]) >= 16 && pixels >= (repacks ? 144 : 36)) {
     // The larger squares need four times the weights, which a small image cannot pay for.

@@ -9,7 +9,8 @@ namespace strop {
 
 /// How a convolution is computed, which decides how its filters are packed.
 struct ConvMethod {
-  std::string name;       ///< "gemm", "patches", "depthwise", "winograd2", "winograd4" or "direct".
+  /// "gemm", "patches", "depthwise", "grouped", "winograd2", "winograd4" or "direct".
+  std::string name;
   int64_t packed_floats;  ///< Zero if the filters are read in place.
 
   /// `filters` has the sizes filter x channel x height x width. `pixels` is a typical number of
@@ -23,6 +24,9 @@ struct ConvMethod {
   ConvMethod for_kept_filters(const Dims& filters, int64_t pixels) const {
     return name == "gemm" && pixels >= 16 && filters[0] >= 8 ? named("direct", filters, 1) : *this;
   }
+
+  /// Whether `kernels::depthwise` computes it.
+  bool slides() const { return name == "depthwise" || name == "grouped"; }
 
   /// The side of a Winograd method's squares; 0 for other methods.
   int64_t patch() const { return name == "winograd2" ? 2 : name == "winograd4" ? 4 : 0; }

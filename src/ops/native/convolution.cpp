@@ -113,8 +113,7 @@ void pack_filters(Planning& p, const Node& node) {
   const auto cycles = static_cast<double>(method.packed_floats);
   const int64_t count = filters.sizes[0];
   const int64_t channels = filters.sizes[1];
-  if (method.name == "depthwise")
-    return p.copy(filters, out.view(Layout::dense(filters.sizes, taps_first())));
+  if (method.slides()) return p.copy(filters, out.view(Layout::dense(filters.sizes, taps_first())));
   if (const int64_t patch = method.patch()) {
     return p.emit(
         [=, in = SmallFilters(p, node, filters), to = out.address](const Call& call) {
@@ -208,10 +207,11 @@ void plan_packed(Planning& p, const Node& node, const ConvSizes& sizes, const Te
         cycles_of(sizes), scratch);
   };
   using kernels::Finish;
-  if (sizes.method.name == "depthwise") {
+  if (sizes.method.slides()) {
     emit(p.converted(x, DType::f32, channels_last()), 0,
-         [w](const Call& call, float* in, float* weights, float* to, const Finish& finish) {
-           kernels::depthwise(w, in, weights, to, finish, call.team);
+         [w, group = sizes.filters[1]](const Call& call, float* in, float* weights, float* to,
+                                       const Finish& finish) {
+           kernels::depthwise(w, in, weights, to, finish, call.team, group);
          });
   } else if (const int64_t patch = sizes.method.patch()) {
     const kernels::Winograd winograd{w, sizes.filters[0], patch};

@@ -57,16 +57,11 @@ void add_activations(Rules& rules) {
     return l.call(l["approximate"].text() == "tanh" ? "gelu_tanh" : "gelu_erf", {l.floats("self")});
   });
   rules.add({"leaky_relu", "_prelu_kernel"}, [](Lowering& l) {
-    Value* x = l.floats("self");
-    return if_positive(l, x, x,
-                       times(l, x, l.name() == "leaky_relu" ? "negative_slope" : "weight"));
+    const char* slope = l.name() == "leaky_relu" ? "negative_slope" : "weight";
+    return l.call("leak", {l.floats("self"), l.operand(slope, DType::f32)});
   });
   rules.add({"hardsigmoid"},
             [](Lowering& l) { return l.call("div", {ramp(l, l.floats("self")), l.real(6)}); });
-  rules.add({"hardswish"}, [](Lowering& l) {
-    Value* x = l.floats("self");
-    return l.call("div", {l.call("mul", {x, ramp(l, x)}), l.real(6)});
-  });
   rules.add({"mish"}, [](Lowering& l) {
     Value* x = l.floats("self");
     return l.call("mul", {x, l.call("tanh", {log_one_plus_exp(l, x)})});

@@ -64,6 +64,23 @@ TEST(Convolution, DepthwiseMatchesTheReference) {
   }
 }
 
+TEST(Convolution, NarrowGroupsMatchTheReference) {
+  for (const auto& [w, group] : {std::pair<Window, I>(window(20, 9, 3, 1, 1, 1), 4),
+                                 {window(24, 15, 3, 2, 1, 1), 8},
+                                 {window(6, 7, 2, 1, 2, 1), 2}}) {
+    const Floats in = image_for(w);
+    const Floats filters = random_floats(group * w.taps() * w.channels);
+    const Steps steps(w.pixels(), w.channels, 15);
+    const Doubles expected = steps.after(convolve(w, in, filters, w.channels, w.channels / group,
+                                                  {1, w.channels, w.taps() * w.channels}));
+    on_every_target([&] {
+      Floats out(expected.size(), NAN);
+      depthwise(w, in.data(), filters.data(), out.data(), steps.finish, Team(), group);
+      expect_close(out, expected);
+    });
+  }
+}
+
 TEST(Convolution, ABlockMatchesItsLayersOnAnyNumberOfThreads) {
   const auto floats = [](const Doubles& x) { return Floats(x.begin(), x.end()); };
   for (const Window& w : {window(20, 19, 3, 1, 1, 1), window(20, 30, 3, 2, 1, 1),

@@ -66,6 +66,8 @@ auto real_references() {
       REAL("erf", std::erf(a)),
       REAL("sigmoid", sigmoid(a)),
       REAL("silu", a * sigmoid(a)),
+      REAL("hardswish", a * std::clamp(a + 3, 0.0, 6.0) / 6),
+      REAL("leak", a > 0 ? a : a * b),
       REAL("gelu_erf", a * (1 + std::erf(a * std::sqrt(0.5))) / 2),
       REAL("gelu_tanh", a * (1 + std::tanh(0.7978845608028654 * (a + 0.044715 * a * a * a))) / 2),
       REAL("gelu_erf_slope",

@@ -59,7 +59,7 @@ def test_merged_vectors_follow_the_statistics():
     assert strop.explain(model).fusions["merged_vector"] == 2
 
 
-@pytest.mark.parametrize(("size", "groups"), [(1, 1), (3, 1), (3, 16)])
+@pytest.mark.parametrize(("size", "groups"), [(1, 1), (3, 1), (3, 4), (3, 16)])
 def test_epilogues_in_any_order(size, groups):
     filters, vector = torch.randn(16, 16 // groups, size, size) / 32, torch.randn(16, 1, 1)
     chains = [

@@ -49,7 +49,9 @@ def test_activations_stay_in_bytes(tuned):
     errors = error(tuned, torch.randn(3, 3, 14, 12))
     assert errors.min() > 1e-3 and errors.max() < 0.05
     report = strop.explain(tuned)
-    counts = [report.fusions[name] / len(report.programs) for name in ("int8_weight", "byte_activations")]
+    counts = [
+        report.fusions[name] / len(report.programs) for name in ("int8_weight", "byte_activations")
+    ]
     assert counts == [5, 4]
 
 
@@ -72,7 +74,9 @@ def test_any_choice_of_layers_runs(tuned):
     hook, layers = strop._private.call_hook(tuned), dict(choice.layers)
     try:
         for bits in range(2 ** len(layers)):
-            set_layers(tuned, hook, {name: "int8" for i, name in enumerate(layers) if bits >> i & 1})
+            set_layers(
+                tuned, hook, {name: "int8" for i, name in enumerate(layers) if bits >> i & 1}
+            )
             assert error(tuned, x).max() < 0.05
     finally:
         set_layers(tuned, hook, layers)
