@@ -71,7 +71,7 @@ target_include_directories(strop_ops PRIVATE ${CMAKE_BINARY_DIR}/generated)
 # It runs once for each capture, beside seconds of tracing.
 target_compile_options(strop_passes PRIVATE -O1)
 # The engine's library links this one pass, and would otherwise get them all.
-set_source_files_properties(src/passes/transpose_weights.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+set_source_files_properties(src/passes/lay_out_weights.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 # Highway has each kernel's file include itself.
 set_target_properties(strop_kernels PROPERTIES UNITY_BUILD OFF)

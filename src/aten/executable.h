@@ -2,9 +2,9 @@
 
 #include <memory>
 
+#include "passes/lay_out_weights.h"
 #include "passes/passes.h"
 #include "passes/quantize.h"
-#include "passes/transpose_weights.h"
 #include "runtime/plan_cache.h"
 #include "runtime/program.h"
 
@@ -22,7 +22,7 @@ class Executable {
   struct Variation {
     std::vector<Quantization> precisions;  ///< For each input.
     bool zeroes_padding = false;
-    bool transposes = false;
+    bool lays_out = false;
     bool reads_tables_in_place = false;
 
     bool operator==(const Variation&) const = default;
@@ -31,8 +31,8 @@ class Executable {
 
   /// The inputs that it does read in fewer bits.
   const std::vector<size_t>& quantized() const { return quantized_; }
-  /// Those of which a variation that transposes would keep a copy.
-  const std::vector<size_t>& transposable() const { return transposable_; }
+  /// Those of which a variation that lays weights out would keep a copy.
+  const std::vector<size_t>& to_lay_out() const { return to_lay_out_; }
   /// The embedding tables of which it keeps a quantized copy.
   const std::vector<size_t>& tables() const { return tables_; }
   const Program& program() const { return program_; }
@@ -48,7 +48,7 @@ class Executable {
   std::optional<Graph> lowered_;  // From before the passes, if it has padding that could be zeroed.
   std::vector<size_t> quantized_;
   Program program_;
-  std::vector<size_t> transposable_ = transposable_inputs(program_.graph());
+  std::vector<size_t> to_lay_out_ = inputs_to_lay_out(program_.graph());
   std::vector<size_t> tables_ = find_tables();
   mutable PlanCache plans_;
 };

@@ -37,14 +37,29 @@ uint32_t checksum_of(const at::Tensor& tensor) {
   return store::checksum({static_cast<const std::byte*>(plain.const_data_ptr()), plain.nbytes()});
 }
 
+/// A hash of a few places. Torch does not see a write through a pointer that it gave out
+/// earlier, but one that renews the whole weight shows here.
+uint64_t sample_of(const at::Tensor& parameter) {
+  const auto memory = memory_of(parameter);
+  uint64_t mixed = 0;
+  if (memory.size() < sizeof mixed) return 0;
+  for (size_t i = 0; i < 3; ++i) {
+    uint64_t word = 0;
+    std::memcpy(&word, memory.data() + (memory.size() - sizeof word) * i / 2, sizeof word);
+    mixed = (mixed ^ word) * 0x9e3779b97f4a7c15;
+    mixed ^= mixed >> 32U;
+  }
+  return mixed;
+}
+
 }  // namespace
 
 uint64_t stamp_of(const at::Tensor& parameter) {
   uint64_t stamp = watch(parameter);
-  if (stamp != 0) return stamp;
+  if (stamp != 0) return (stamp * 0x9e3779b97f4a7c15 + sample_of(parameter)) >> 1U | 1U;
   for (const uint32_t sum : checksums_of_parts(memory_of(parameter)))
     stamp = stamp * 0x100000001b3 + sum;
-  return stamp | uint64_t{1} << 63U;  // Those of `watch` are smaller.
+  return stamp | uint64_t{1} << 63U;  // Those of watched weights are smaller.
 }
 
 Fingerprint::Fingerprint(const at::Tensor& tensor, bool is_parameter, bool in_turns)

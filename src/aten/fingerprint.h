@@ -7,8 +7,8 @@
 
 namespace strop {
 
-/// A number, never zero, that changes with a plain CPU parameter's elements: what `watch` says, or
-/// else a checksum of its memory.
+/// A number, never zero, that changes with a plain CPU parameter's elements: what `watch` says
+/// and a sample of them, or else a checksum of its memory.
 uint64_t stamp_of(const at::Tensor& parameter);
 
 /// Tells whether a tensor still has the values that it had. That is a few comparisons while its

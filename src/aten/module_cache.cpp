@@ -68,17 +68,17 @@ std::shared_ptr<const Executable> ModuleCache::variant(
   const auto can_keep_copy = [&](size_t input) {
     return inputs[input]->is_contiguous() && watch(*inputs[input]) != 0;
   };
-  const bool transposes = !executable->transposable().empty() &&
-                          std::ranges::all_of(executable->transposable(), can_keep_copy);
+  const bool lays_out = !executable->to_lay_out().empty() &&
+                        std::ranges::all_of(executable->to_lay_out(), can_keep_copy);
   // And a call looks up only a few rows of a table.
   const auto can_keep_tables = [&](const Executable& each) {
     return std::ranges::all_of(each.tables(), [&](size_t i) { return watch(*inputs[i]) != 0; });
   };
-  if (choices_.empty() && !zeroes_padding_ && !transposes && can_keep_tables(*executable))
+  if (choices_.empty() && !zeroes_padding_ && !lays_out && can_keep_tables(*executable))
     return executable;
   thread_local Executable::Variation variation;
   variation.zeroes_padding = zeroes_padding_;
-  variation.transposes = transposes;
+  variation.lays_out = lays_out;
   variation.reads_tables_in_place = false;
   variation.precisions.clear();
   for (const at::Tensor* input : inputs) {

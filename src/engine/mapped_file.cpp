@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "passes/transpose_weights.h"
+#include "passes/lay_out_weights.h"
 
 namespace strop::engine {
 
@@ -20,7 +20,7 @@ std::unique_ptr<const PlainPackage> MappedFile::load(const store::Reader& file,
     throw Error(Error::Kind::needs_torch,
                 str(file.path().string(), ": it needs libtorch for ", foreign));
   Fusions ignored;
-  for (Package::Part& part : package.programs) transpose_weights(part.graph, ignored);
+  for (Package::Part& part : package.programs) lay_out_weights(part.graph, ignored);
   return std::make_unique<const PlainPackage>(
       std::move(package), [&](const std::string& name, strop::DType dtype) {
         const store::Entry& entry = *file.find(name);

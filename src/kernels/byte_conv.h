@@ -11,7 +11,7 @@ class ByteConvolution {
   ByteConvolution(const Window& window, int64_t filters);
 
   /// Of the matrix that `pack_int8` is given: (y tap, x tap, byte of a pixel) x filter, with zeros
-  /// where a pixel is filled up.
+  /// where a pixel is filled up. Files fix that order.
   int64_t depth() const { return 4 * words.depth(); }
   int64_t workspace_bytes() const;
   int64_t scratch_bytes() const;

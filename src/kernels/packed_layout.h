@@ -3,7 +3,7 @@
 #include "base/layout.h"
 
 // How quantized weights lie. They come in groups of 64 columns, and a group in rows of a word for
-// each column.
+// each column. Files without originals hold these bytes, so they can never change.
 namespace strop::kernels::packed {
 
 inline constexpr int64_t kColumns = 64;

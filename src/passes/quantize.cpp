@@ -272,7 +272,8 @@ void dequantize_tables(Graph& graph) {
     if (node->op != "bags") continue;
     Argument::List parts = (*node)["parts"].list();
     for (Argument& part : parts) {
-      if (part.get<Value*>() == nullptr && part.list().size() > bag::kPacked)
+      if (part.get<Value*>() == nullptr && part.list().size() > bag::kPacked &&
+          made_by(part[bag::kPacked].value(), "pack_table") != nullptr)
         part = Argument::List(part.list().begin(), part.list().begin() + bag::kPacked);
     }
     graph.set(*node, "parts", parts);

@@ -6,7 +6,7 @@
 #include "aten/internals.h"
 #include "aten/torch_pool.h"
 #include "engine/decoder.h"
-#include "passes/transpose_weights.h"
+#include "passes/lay_out_weights.h"
 #include "python/bindings.h"
 #include "python/packages.h"
 
@@ -36,7 +36,7 @@ class BoundGenerator {
       engine::Package package = parse_package(text, constants);
       // A copy of a weight that cannot be watched would be made again for every generation.
       if (are_watched(weights)) {
-        for (auto& part : package.programs) transpose_weights(part.graph, fusions_);
+        for (auto& part : package.programs) lay_out_weights(part.graph, fusions_);
       }
       return std::make_unique<const engine::PlainPackage>(
           std::move(package),

@@ -91,5 +91,7 @@ def test_linear_layers_read_panels_that_follow_the_weights(unit, instructions):
     report = strop.explain(model)
     assert report.fusions.get("packed_weight") == (None if unit == "twin" else 4)
     assert report.weight_bytes < 1.2 * 4 * 2 * 300 * 500
-    model[0].weight.data.mul_(2)
-    check_call(model, torch.randn(40, 300))
+    alias = torch.from_dlpack(model[2].weight.detach())
+    for change in (model[0].weight.data.mul_, alias.mul_):
+        change(2)
+        check_call(model, torch.randn(40, 300))

@@ -5,7 +5,7 @@
 //
 // In `x @ weight`, as GPT-2 has it, a tile's weights lie a cache line to a page. Where panels do
 // not suit, a *transposed* copy is half as fast again for a few dozen rows.
-#include "passes/transpose_weights.h"
+#include "passes/lay_out_weights.h"
 
 #include <algorithm>
 #include <map>
@@ -107,7 +107,7 @@ Value* add_before(Graph& graph, const Node& user, const char* op, const Argument
 
 }  // namespace
 
-std::vector<size_t> transposable_inputs(const Graph& graph) {
+std::vector<size_t> inputs_to_lay_out(const Graph& graph) {
   std::vector<Use> uses = uses_for_panels(graph);
   std::ranges::copy(uses_for_transposes(graph, uses), std::back_inserter(uses));
   std::vector<size_t> inputs;
@@ -117,7 +117,7 @@ std::vector<size_t> transposable_inputs(const Graph& graph) {
   return inputs;
 }
 
-void transpose_weights(Graph& graph, Fusions& fusions) {
+void lay_out_weights(Graph& graph, Fusions& fusions) {
   const std::vector<Use> in_panels = uses_for_panels(graph);
   const std::vector<Use> transposed = uses_for_transposes(graph, in_panels);
   for (Node* node : graph.snapshot()) {
