@@ -68,6 +68,12 @@ bool is_pointwise(const Geometry& g, const ConvMethod& method) {
   return method.name == "gemm" && g.stride == Shape{1, 1};
 }
 
+/// A contiguous copy of rearranged filters, which is kept between calls.
+Value* kept_copy(Lowering& l, Value* filters) {
+  if (l.purpose != Purpose::inference) return filters;
+  return l.add("pack_cast", {{"x", filters}}, DType::f32, filters->sizes());
+}
+
 /// With a stride of 1 it is a convolution too, by the filters turned round.
 Value* image_gradient(Lowering& l, Value* grad, Value* filters, const Geometry& g,
                       const Shape& sizes) {
@@ -82,6 +88,11 @@ Value* image_gradient(Lowering& l, Value* grad, Value* filters, const Geometry& 
       back.method(l, turned->sizes(), sizes).patch() == 0)
     return l.add("conv_image_gradient", g.after({{"grad", grad}, {"filters", filters}}), DType::f32,
                  sizes);
+  // Tuning repacks a convolution's filters as they are, so it must see them turned already.
+  if (l.purpose == Purpose::inference) {
+    for (const int64_t side : {2, 3}) turned = l.take(turned, side, l.arange(3, 2, -1));
+    return convolve(l, grad, kept_copy(l, turned), back, sizes);
+  }
   Value* out = convolve(l, grad, turned, back, sizes);
   for (Node* node : {out->producer, (*out->producer)["packed"].value()->producer})
     l.graph().set(*node, "is_flipped", true);
@@ -109,12 +120,6 @@ bool windows_touch(Lowering& l, const Shape& filters) {
   stride.resize(filters.size() - 2, stride.at(0));
   return l["groups"].integer() == 1 && std::ranges::equal(stride, std::span(filters).subspan(2)) &&
          all_are("dilation", 1) && all_are("padding", 0) && all_are("output_padding", 0);
-}
-
-/// A contiguous copy of a view of the filters, which is kept between calls.
-Value* kept_copy(Lowering& l, Value* filters) {
-  if (l.purpose != Purpose::inference) return filters;
-  return l.add("pack_cast", {{"x", filters}}, DType::f32, filters->sizes());
 }
 
 /// A transposed convolution whose windows just touch is a linear layer that gives each pixel a
