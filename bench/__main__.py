@@ -16,7 +16,7 @@ import dataclasses
 import os
 from pathlib import Path
 
-from bench.harness import limits
+from bench.harness import avx2, limits
 from bench.harness.contestants import CONTESTANTS, HALF_WEIGHTS
 from bench.harness.job import DTYPES, Setup
 from bench.harness.race import race
@@ -52,6 +52,7 @@ def parse_arguments() -> argparse.Namespace:
         default="highest",
         help="of Strop's fp32",
     )
+    add("--avx2", action="store_true", help="hold every contestant to AVX2, or leave it out")
     add("--only", type=names, default=[*CONTESTANTS], help=f"default: {','.join(CONTESTANTS)}")
     add("--rounds", type=positive, default=10, help="turns for each contestant (default: 10)")
     add("--seconds", type=positive, default=10, help="for all turns of a workload (default: 10)")
@@ -63,6 +64,8 @@ def parse_arguments() -> argparse.Namespace:
     args.workloads = args.workloads or [*(TRAINING if args.train else INFERENCE)]
     if args.train and args.callers:
         parser.error("--callers is for inference")
+    if args.avx2 and not avx2.is_available():
+        parser.error("--avx2: this processor has no AVX2")
     for chosen, known in ((args.workloads, args.known), (args.only, CONTESTANTS)):
         if unknown := [name for name in chosen if name not in known]:
             parser.error(f"unknown name {unknown[0]!r}; expected one of {', '.join(known)}")
@@ -76,16 +79,16 @@ def main() -> None:
     is_half = args.dtype in ("bf16", "fp16")
     contestants = [CONTESTANTS[name] for name in args.only if is_half or name != HALF_WEIGHTS]
     precision = f' at "{args.matmul_precision}"' * (args.matmul_precision != "highest")
-    machine = Machine.describe(args.threads, args.dtype + precision, args.train)
+    machine = Machine.describe(args.threads, args.dtype + precision, args.train, args.avx2)
     print(machine.markdown(), flush=True)
-    peak, tables = limits.of_machine(args.threads), []
+    peak, tables = limits.of_machine(args.threads, avx2.ARCHITECTURE if args.avx2 else "native"), []
     print(f"Peaks: {peak.flops / 1e9:.0f} GFLOP/s, {peak.bytes / 1e9:.1f} GB/s", flush=True)
     for name in args.workloads:
         workload = dataclasses.replace(args.known[name], dtype=args.dtype)
         work = limits.of_workload(workload)
         shares = limits.Amounts(work.flops / peak.flops, work.bytes / peak.bytes)
         for callers in args.callers or [None]:
-            setup = Setup(args.threads, callers or 1, args.matmul_precision)
+            setup = Setup(args.threads, callers or 1, args.matmul_precision, args.avx2)
             results = race(workload, contestants, setup, args.rounds, args.seconds)
             tables.append(Table(name, callers, results, shares))
             print(f"\n{tables[-1].markdown()}", flush=True)

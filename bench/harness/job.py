@@ -80,6 +80,7 @@ class Setup:
     threads: int  # The intra-op thread count that every contestant is given.
     callers: int = 1  # Python threads that call the model at once.
     matmul_precision: str = "highest"  # For Strop alone: its peers keep to float32.
+    avx2: bool = False  # Every contestant is held to it, or left out.
 
 
 @dataclass(frozen=True)

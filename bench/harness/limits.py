@@ -23,10 +23,10 @@ class Amounts:
     bytes: float
 
 
-def of_machine(threads: int) -> Amounts:
+def of_machine(threads: int, architecture: str = "native") -> Amounts:
     with tempfile.TemporaryDirectory() as folder:
         program, source = Path(folder, "peak"), Path(__file__).with_name("peak.cpp")
-        flags = ["-std=c++20", "-O2", "-march=native", "-ffp-contract=fast", "-fopenmp"]
+        flags = ["-std=c++20", "-O2", f"-march={architecture}", "-ffp-contract=fast", "-fopenmp"]
         subprocess.run(["c++", *flags, source, "-o", program], check=True)
         environment = os.environ | {"OMP_NUM_THREADS": str(threads)}
         return Amounts(*map(float, subprocess.check_output([program], env=environment).split()))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
+from bench.harness import avx2
 from bench.harness.job import Contestant, Job, Setup, Workload, in_float32, training_step
 from bench.harness.stats import Summary, Turn, summarize
 from bench.harness.values import HALF_TOLERANCE, TOLERANCE, Values, flatten, max_error
@@ -35,7 +36,8 @@ def race(
         # Nothing is timed while loading, so the workers do it at once.
         for contestant in contestants:
             if workload.admits(contestant.name):
-                worker = stack.enter_context(contextlib.closing(Worker(setup.threads)))
+                worker = Worker(setup.threads, avx2.ENVIRONMENT if setup.avx2 else None)
+                stack.callback(worker.close)
                 worker.send("load", Job(workload, contestant, setup))
                 lanes[contestant.name] = _Lane(worker, HALF_TOLERANCE if is_narrow else TOLERANCE)
         expected = _eager_values(workload)

@@ -42,17 +42,22 @@ class Machine:
     versions: dict[str, str]
     dtype: str = "fp32"
     trains: bool = False
+    avx2: bool = False  # The contestants and the peaks were held to it.
 
     @staticmethod
-    def describe(threads: int, dtype: str = "fp32", trains: bool = False) -> "Machine":
+    def describe(
+        threads: int, dtype: str = "fp32", trains: bool = False, avx2: bool = False
+    ) -> "Machine":
         names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
         versions = {"python": platform.python_version()}
         versions |= {library: _version(library) for library in LIBRARIES}
-        return Machine(names[0] if names else platform.machine(), threads, versions, dtype, trains)
+        cpu = names[0] if names else platform.machine()
+        return Machine(cpu, threads, versions, dtype, trains, avx2)
 
     def markdown(self) -> str:
         versions = ", ".join(f"{name} {version}" for name, version in self.versions.items())
-        return f"{self.cpu}; threads: {self.threads}; {self.dtype}; {versions}"
+        cpu = self.cpu + ", held to AVX2" * self.avx2
+        return f"{cpu}; threads: {self.threads}; {self.dtype}; {versions}"
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 
+from bench.harness import avx2
 from bench.harness.job import Job, training_step
 from bench.harness.stats import Turn
 from bench.harness.timing import Callers, wait_until_idle
@@ -21,9 +22,13 @@ class Runner:
     """Its methods are the requests that a worker serves, in the order they come."""
 
     def load(self, job: Job) -> None:
+        if job.setup.avx2:
+            avx2.hold_later_libraries()
         torch.set_num_threads(job.setup.threads)
         for module in job.contestant.imports:
             importlib.import_module(module)
+        if job.setup.avx2 and "strop" in job.contestant.imports:
+            avx2.hold_strop()
         self._job, self._imported = job, memory("VmRSS")
         self._model, self._inputs = job.workload.build(for_strop=job.contestant.name == "strop")
 
@@ -40,6 +45,8 @@ class Runner:
             first_result_s = time.perf_counter() - start
             # Some contestants profile their first calls and only then settle on a plan.
             outputs += [flatten(call()) for call in calls for _ in range(3)]
+            if self._job.setup.avx2:
+                avx2.require_held(calls[0])
         if contestant.verify:
             contestant.verify(self._model)
         self._callers = Callers(calls)
@@ -67,6 +74,8 @@ def serve(parent: Connection) -> None:
             return
         try:
             reply = getattr(runner, method)(*args), None
+        except avx2.NotHeldError as error:
+            reply = None, (str(error), traceback.format_exc())
         except Exception as error:
             headline = str(error).strip().partition("\n")[0]
             reply = None, (f"{type(error).__name__}: {headline}", traceback.format_exc())

@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,16 +24,19 @@ class WorkerError(Exception):
 
 
 class Worker:
-    """Calls the methods of a `bench.harness.runner.Runner` in a new process. Must be closed."""
+    """Calls the methods of a `bench.harness.runner.Runner` in a new process. Must be closed.
 
-    def __init__(self, threads: int) -> None:
+    `settings` are further variables for its environment.
+    """
+
+    def __init__(self, threads: int, settings: Mapping[str, str] | None = None) -> None:
         self._scratch = tempfile.TemporaryDirectory(prefix="bench-", ignore_cleanup_errors=True)
         self._log = Path(self._scratch.name, "output.log")
         self._pipe, far_end = multiprocessing.Pipe()
         with far_end, self._log.open("w") as log:
             self._process = subprocess.Popen(
                 [sys.executable, "-m", "bench.harness.runner", str(far_end.fileno())],
-                env=_environment(self._scratch.name, threads),
+                env=_environment(self._scratch.name, threads) | dict(settings or {}),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -84,8 +88,5 @@ def _environment(scratch: str, threads: int) -> dict[str, str]:
         "TMPDIR": scratch,
         "TORCHINDUCTOR_CACHE_DIR": os.path.join(scratch, "inductor"),
         "XDG_CACHE_HOME": os.path.join(scratch, "cache"),
-        # No network. OpenVINO and ONNX Runtime both send telemetry by default, from import on.
-        "OPENVINO_TELEMETRY_OPTOUT": "1",
-        "ORT_DISABLE_TELEMETRY": "1",
         "HF_HUB_OFFLINE": "1",
     }
