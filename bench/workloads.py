@@ -142,6 +142,7 @@ FURTHER: dict[str, Workload] = {
     ),
     "vit-small-b1": Workload(partial(Backbone, "vit", **_VIT), partial(images, 1)),
     "resnet50-b1": Workload(partial(Backbone, "resnet"), partial(images, 1)),
+    "resnet50-b16": Workload(partial(Backbone, "resnet"), partial(images, 16)),
     "mobilenet-b1": Workload(partial(Backbone, "mobilenet_v2"), partial(images, 1)),
 }
 
