@@ -1,10 +1,13 @@
 """The benchmark's harness, on a tiny model. Nothing here depends on how long a call takes."""
 
+import ctypes
 import json
 import math
+import subprocess
 import sys
 from contextlib import closing
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,8 +16,9 @@ import pytest
 import torch
 from torch import Tensor, nn
 
+from bench import publish
 from bench.chart import draw
-from bench.harness import limits
+from bench.harness import avx2, limits
 from bench.harness.contestants import CONTESTANTS
 from bench.harness.job import Call, Contestant, Inputs, Setup, Workload
 from bench.harness.race import Result, race
@@ -163,7 +167,47 @@ def test_reports_give_the_lead_of_strop() -> None:
     assert "strop runs at 2.00x the speed of eager" in table.markdown()
     assert "strop-open runs at 4.00x the speed of eager" in table.markdown()
     run = json.loads(to_json(Machine.describe(threads=1), [table]))
-    assert "2.00x eager" in draw([run])
+    assert "2.00x eager" in draw({"Any": [run]})
     (saved,) = run["races"]
     assert saved["strop_lead"]["ratio"] == 2.0
     assert saved["results"]["broken"]["max_error"] is None
+
+
+def test_published_results_show_shares_holds_types_and_losses(
+    tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    results = {
+        "eager": Result(rounds(1), 0.1, 2**20, 0.0),
+        "strop": Result(rounds(2), 0.1, 2**20, 0.0),
+        "onnxruntime": Result(failure=str(avx2.NotHeldError("it has no such setting"))),
+    }
+    (folder := tmp_path / "bench/results/any").mkdir(parents=True)
+    (folder / "processor.txt").write_text("Any, with AVX-512\nA processor.")
+    for dtype, is_held, shares in (("fp32", True, (1.5, 0.2)), ("bf16", False, (0.2, 1.0))):
+        table = Table("tiny", None, results, limits.Amounts(*shares))
+        machine = Machine.describe(1, dtype, avx2=is_held)
+        (folder / f"{dtype}.json").write_text(to_json(machine, [table]))
+    leads = [{"workload": "tiny", "dtype": "int8", "peer": "openvino", "ratio": 1.25}]
+    sheet = {"machine": {"threads": 1, "versions": {"nncf": "3"}}, "tables": [], "leads": leads}
+    (folder / "static_int8.json").write_text(json.dumps(sheet))
+    (tmp_path / "docs").mkdir()
+    (tmp_path / "docs/performance.md").write_text(publish.START + publish.END)
+    monkeypatch.setattr(publish, "ROOT", tmp_path)
+    page, chart = publish.published().values()
+    for text in ("| fp32, held to AVX2 |", "| bf16 |", "| not held |", "nncf 3"):
+        assert text in page
+    assert "| 75% of FMA |" in page and "| 50% of bandwidth |" in page
+    for text in ("Any, held to AVX2", "fp32", "bf16", "int8", "0.50x eager", "1.25x openvino"):
+        assert f">{text}<" in chart
+
+
+@pytest.mark.skipif("avx512f" not in Path("/proc/cpuinfo").read_text(), reason="needs AVX-512")
+def test_a_call_that_uses_avx512_is_not_held(
+    tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    source = 'extern "C" void wide() { asm("vpxord %zmm31, %zmm31, %zmm31"); }'
+    command = ["c++", "-shared", "-x", "c++", "-", "-o", tmp_path / "wide.so"]
+    subprocess.run(command, input=source, text=True, check=True)
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
+    with pytest.raises(avx2.NotHeldError, match="registers of AVX-512"):
+        avx2.require_held(ctypes.CDLL(str(tmp_path / "wide.so")).wide)
