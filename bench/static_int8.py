@@ -11,7 +11,7 @@ import copy
 import random
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import metadata
 
@@ -72,15 +72,12 @@ def crops(photographs: dict[str, tuple[str, str]], count: int) -> Data:
     return data
 
 
-def passages(length: int) -> Iterator[tuple[Tensor, ...]]:
-    """Of exactly that many tokens, so there is no padding to skip. No two share a sentence."""
-    tokenize, text = AutoTokenizer.from_pretrained(NAME), ""
-    for sentence in real_sentences():
-        text += f" {sentence}"
-        tokens = tokenize(text, truncation=True, max_length=length, return_tensors="pt")
-        if tokens["input_ids"].shape[1] == length:
-            text = ""
-            yield tokens["input_ids"], tokens["attention_mask"]
+def passages(sentences: list[str], count: int, length: int = 128) -> Data:
+    """Sentences drawn at random and cut to that many tokens, so there is no padding to skip."""
+    draw, tokenize = random.Random(0), AutoTokenizer.from_pretrained(NAME)
+    texts = [" ".join(draw.choices(sentences, k=length // 4)) for _ in range(count)]
+    tokens = [tokenize(x, truncation=True, max_length=length, return_tensors="pt") for x in texts]
+    return [(each["input_ids"], each["attention_mask"]) for each in tokens]
 
 
 @dataclass
@@ -97,10 +94,9 @@ def resnet(count: int) -> Case:
 
 
 def minilm(count: int) -> Case:
-    data = list(passages(128))
-    if len(data) < 2 * count:
-        raise SystemExit(f"--inputs: expected at most {len(data) // 2}, found {count}")
-    return Case(Embedder().eval(), data[:count], data[-count:], is_transformer=True)
+    sentences = real_sentences()
+    data = passages(sentences[::2], count), passages(sentences[1::2], count)
+    return Case(Embedder().eval(), *data, is_transformer=True)
 
 
 CASES = {"resnet50-b1": resnet, "minilm-1x128": minilm}
