@@ -54,6 +54,8 @@ void convolve_block(const Strip& strip, Rectangle area, float* out) {
   const int64_t height = area.rows / tiles;
   const int64_t taller = area.rows % tiles;
   const bool is_cached = depth * conv.filters <= (32 << 10);
+  const bool fetches_residual = strip.finish.residual != nullptr && area.cols == conv.groups * panels &&
+                                area.row + 2 * area.rows <= conv.window.pixels();
   int64_t starts[kMostPixels + kTileRows];
   conv.locate(area.row, area.rows, starts);
   std::fill_n(starts + area.rows, kTileRows, starts[area.rows - 1]);
@@ -71,11 +73,18 @@ void convolve_block(const Strip& strip, Rectangle area, float* out) {
     const int64_t channel = group * (conv.window.channels / conv.groups) - strip.skipped;
     target.area.col = group * own + col;
     target.area.cols = std::min(width, own - col);
-    // The tiles of this panel share the fetching of the next.
-    tile.ahead_step = is_cached ? 0 : ceil_div(4 * width, tiles);
+    // The tiles of this panel share the fetching of the next, or of the next block's residual.
+    const float* ahead = is_cached ? panel : panel + width * depth;
+    int64_t share = is_cached ? 0 : width * depth / tiles;
+    if (is_cached && fetches_residual) {
+      share = area.rows * conv.filters / (tiles * area.cols);
+      ahead = strip.finish.residual + (area.row + area.rows) * conv.filters +
+              (index - area.col) * tiles * share;
+    }
+    tile.ahead_step = ceil_div(4 * share, std::max<int64_t>(depth, 1));
     for (int64_t t = 0, r = 0; t < tiles; ++t, r += target.area.rows) {
       for (int64_t i = 0; i < kTileRows; ++i) tile.rows[i] = strip.in + (starts[r + i] + channel);
-      tile.ahead = is_cached ? panel : panel + width * depth + t * width * depth / tiles;
+      tile.ahead = ahead + t * share;
       target.area.row = area.row + r;
       target.area.rows = height + (t < taller ? 1 : 0);
       target.out = out + r * conv.filters + target.area.col;
@@ -100,7 +109,7 @@ void convolve_area(const Strip& strip, Rectangle area, float* out) {
   const bool is_small = depth * area.cols * kPanelWidth <= (48 << 10);
   const int64_t per_pixel = std::max<int64_t>(std::min(depth, 4 * conv.window.channels), 1);
   const int64_t most =
-      is_small ? 32 : std::clamp<int64_t>((96 << 10) / per_pixel / 8 * 8, 56, kMostPixels);
+      is_small ? 96 : std::clamp<int64_t>((96 << 10) / per_pixel / 8 * 8, 56, kMostPixels);
   const int64_t tiles = ceil_div(area.rows, kTileRows);
   const int64_t blocks = ceil_div(tiles, most / kTileRows);
   for (int64_t i = 0, row = 0; i < blocks; ++i) {

@@ -167,8 +167,8 @@ HWY_INLINE void with_sums(const Tile& tile, Panel* panel, const auto& take,
         for (auto& row : rows) asm("" : "=r"(row) : "0"(row + kUnrolled));
       }
     }
-    // A deep panel comes from the second-level cache, too fast for the processor to fetch unaided.
-    if (kVectors > 1 && !kPacks && step == 1 && ahead_step <= 32 && tile.depth >= 128) {
+    // A panel may come from the second-level cache, too fast for the processor to fetch unaided.
+    if (kVectors > 1 && !kPacks && step == 1 && ahead_step <= 32 && tile.depth >= 24) {
       constexpr int64_t kStep = kVectors * kLanes;
       constexpr int64_t kLine = 16;
       for (; end - panel >= 4 * kStep; at += 4) {
