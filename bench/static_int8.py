@@ -2,8 +2,8 @@
 
 The models are the published ResNet-50 and all-MiniLM-L6-v2. Both sides are calibrated on the same
 inputs, and timed and judged on others. Contestants take turns in one process. A ratio is the median
-over the rounds, against the faster of OpenVINO's two settings, and Strop's tolerance is the least
-error of either. It needs the dependency group `peers`.
+over the rounds, against the faster of OpenVINO's two settings, and Strop's tolerance is the error
+of the better one's worst calibration input. It needs the dependency group `peers`.
 """
 
 import argparse
@@ -140,6 +140,11 @@ def error(actual: Tensor, expected: Tensor) -> float:
     return ((actual - expected).norm() / expected.norm()).item()
 
 
+def worst_error(actual: Tensor, expected: Tensor) -> float:
+    """Of one input, which is what `strop.tune` bounds."""
+    return max(map(error, actual, expected))
+
+
 def tuned(case: Case, tolerance: float) -> tuple[str, Call]:
     model = copy.deepcopy(case.model)
     report = strop.tune(model, case.calibration, tolerance, "strop-int8", budget_s=600)
@@ -165,11 +170,7 @@ def race(name: str, case: Case, rounds: int) -> tuple[list[list[str]], float]:
     """The rows, and Strop's ratio."""
     peers = openvino(case)
     known, expected = results(case.model, case.calibration), results(case.model, case.test)
-    tolerance = min(
-        error(results(call, data), reference)
-        for call in peers.values()
-        for data, reference in ((case.calibration, known), (case.test, expected))
-    )
+    tolerance = min(worst_error(results(call, case.calibration), known) for call in peers.values())
     own, model = tuned(case, tolerance)
     calls = {"eager fp32": case.model, **peers, own: model}
     found = {who: results(call, case.test) for who, call in calls.items()}
@@ -187,6 +188,7 @@ def race(name: str, case: Case, rounds: int) -> tuple[list[list[str]], float]:
                 f"{statistics.median(each[who] for each in turns) * 1e3:.2f}",
                 f"{ratios[who]:.2f}x",
                 f"{error(actual, expected):.2g}",
+                f"{worst_error(actual, expected):.2g}",
                 "" if case.is_transformer else f"{agreement:.0%}",
             ]
         )
@@ -207,7 +209,9 @@ def main() -> None:
         more, ratio = race(name, CASES[name](options.inputs), options.rounds)
         rows += more
         sheet.note_lead(name, "int8", "openvino", ratio)
-    sheet.add(["Static int8", "ms a call", "Against OpenVINO int8", "Error", "Same top-1"], rows)
+    sheet.add(
+        ["Static int8", "ms a call", "Against OpenVINO int8", "Error", "Worst", "Same top-1"], rows
+    )
 
 
 if __name__ == "__main__":

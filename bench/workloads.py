@@ -132,7 +132,7 @@ INFERENCE: dict[str, Workload] = {
 _VIT = {"hidden_size": 384, "num_attention_heads": 6, "intermediate_size": 1536}
 _LLAMA = _VIT | {"num_hidden_layers": 8, "num_key_value_heads": 2, "vocab_size": 50000}
 
-# Other sizes and models, on which nothing was tuned. They run only when they are named.
+# Other sizes and models. They run only when they are named.
 FURTHER: dict[str, Workload] = {
     "ranker-b16": Workload(partial(Ranker, 30_000, 32), partial(clicks, 16)),
     "minilm-5x40-ragged": Workload(Embedder, partial(text, 5, 40, ragged=True)),
@@ -144,6 +144,10 @@ FURTHER: dict[str, Workload] = {
     "resnet50-b1": Workload(partial(Backbone, "resnet"), partial(images, 1)),
     "resnet50-b16": Workload(partial(Backbone, "resnet"), partial(images, 16)),
     "mobilenet-b1": Workload(partial(Backbone, "mobilenet_v2"), partial(images, 1)),
+    # Nothing was tuned on these three.
+    "convnext-b1": Workload(partial(Backbone, "convnext"), partial(images, 1)),
+    "regnet-b1": Workload(partial(Backbone, "regnet"), partial(images, 1)),
+    "poolformer-b1": Workload(partial(Backbone, "poolformer"), partial(images, 1)),
 }
 
 _training = partial(Workload, contestants=("eager", "inductor", "strop"), trains=True)

@@ -54,7 +54,8 @@ void convolve_block(const Strip& strip, Rectangle area, float* out) {
   const int64_t height = area.rows / tiles;
   const int64_t taller = area.rows % tiles;
   const bool is_cached = depth * conv.filters <= (32 << 10);
-  const bool fetches_residual = strip.finish.residual != nullptr && area.cols == conv.groups * panels &&
+  const bool fetches_residual = strip.finish.residual != nullptr &&
+                                area.cols == conv.groups * panels &&
                                 area.row + 2 * area.rows <= conv.window.pixels();
   int64_t starts[kMostPixels + kTileRows];
   conv.locate(area.row, area.rows, starts);

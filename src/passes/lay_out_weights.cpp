@@ -26,6 +26,12 @@ struct Use {
 
   int64_t count() const { return product(parameter->sizes()).constant().value_or(0); }
   bool is_input_major() const { return (*node)["weights"][index].value() == parameter; }
+  bool is_table() const {
+    const auto looks_up = [](const Node* user) {
+      return user->op == "gather" || user->op == "bags";
+    };
+    return std::ranges::any_of(parameter->uses, looks_up);
+  }
   Expr rows() const {
     const Shape& sizes = (*node)["x"].value()->sizes();
     return product(std::span(sizes).first(sizes.size() - 1));
@@ -80,7 +86,7 @@ std::vector<Use> uses_for_panels(const Graph& graph) {
     const Node& node = *use.node;
     const bool has_rows = (!use.rows().constant() && !use.is_input_major()) ||
                           as_integer(graph.example(use.rows())) > kMostRowsInPlace;
-    return !has_rows || use.count() < (16 << 10) || use.count() > (8 << 20) ||
+    return !has_rows || use.is_table() || use.count() < (16 << 10) || use.count() > (8 << 20) ||
            node.results[use.index]->sizes().back().constant().value_or(0) < 32 ||
            use.parameter->dtype() != DType::f32 || node["x"].value()->dtype() != DType::f32 ||
            node.results[use.index]->dtype() != DType::f32 || node.find("arithmetic") != nullptr;

@@ -105,6 +105,21 @@ class ChangeWatcher {
     return pinned;
   }
 
+  /// Each must be held by something that has been added.
+  void remember(const py::list& objects) {
+    for (const py::handle object : objects) remembered_.push_back(object.ptr());
+  }
+
+  /// Those objects, if nothing has changed; otherwise None.
+  py::object recall() const {
+    const py::tuple objects(remembered_.size());  // First, because allocating may run finalisers.
+    if (!holds()) return py::none();
+    for (size_t i = 0; i < remembered_.size(); ++i)
+      PyTuple_SET_ITEM(objects.ptr(), static_cast<Py_ssize_t>(i), Py_NewRef(remembered_[i]));
+    return objects;
+  }
+
+ private:
   bool holds() const {
     for (const auto& [address, expected] : words_) {
       uint64_t word = 0;
@@ -116,7 +131,6 @@ class ChangeWatcher {
            });
   }
 
- private:
   struct TensorFacts {
     c10::DispatchKeySet keys;
     caffe2::TypeMeta dtype;
@@ -168,6 +182,7 @@ class ChangeWatcher {
   std::vector<std::pair<const at::Tensor*, TensorFacts>> tensors_;
   std::pair<c10::DispatchKeySet, c10::DispatchKeySet> keys_ = thread_keys();
   std::unordered_set<const PyObject*> seen_;
+  std::vector<PyObject*> remembered_;
 };
 
 }  // namespace
@@ -176,7 +191,8 @@ void bind_change_watcher(py::module_& module) {
   py::class_<ChangeWatcher>(module, "ChangeWatcher")
       .def(py::init<>())
       .def("add", &ChangeWatcher::add)
-      .def("holds", &ChangeWatcher::holds);
+      .def("remember", &ChangeWatcher::remember)
+      .def("recall", &ChangeWatcher::recall);
 }
 
 }  // namespace strop

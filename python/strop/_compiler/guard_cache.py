@@ -78,26 +78,15 @@ class _Walk:
         for _, _, child in root.children():
             self._visit(child, self._roots.get(child.source, _UNSETTLED))
 
-    def _watch(self, value: Any) -> None:
+    def watch(self, value: Any) -> None:
         if type(value) is not MappingProxyType:  # It is a class's, and the class is watched.
             self.pinned += self.watcher.add(value)
 
     def _watch_all(self, values: list[Any]) -> None:
         for value in values:
-            self._watch(value)
+            self.watch(value)
             if type(value) in (list, set) or (type(value) is OrderedDict and value):
                 self.listed.append((value, list(value)))
-
-    def holds(self) -> Callable[[], bool]:
-        listed, holds = self.listed, self.watcher.holds
-
-        def all_hold() -> bool:
-            return (
-                all(len(x) == len(was) and all(map(operator.is_, x, was)) for x, was in listed)
-                and holds()
-            )
-
-        return all_hold if listed else holds
 
     def _visit(self, node: _private.GuardNode, value: Any) -> bool:
         checks = node.checks()
@@ -105,7 +94,7 @@ class _Walk:
             self.compares_unsettled |= "OBJECT_ALIASING" in checks
             keep = True
         else:
-            self._watch(value)
+            self.watch(value)
             keep = not all(_is_settled(check, value) for check in checks)
             keep |= self._keep_aliasing and "OBJECT_ALIASING" in checks
             keep |= node.checks_order() and not _is_container(value)
@@ -157,7 +146,7 @@ class _Walk:
         ):
             return getattr(value, name)
         for base in (type(value), *type(value).__mro__):
-            self._watch(base)
+            self.watch(base)
         inherited = next(
             (vars(base)[name] for base in type(value).__mro__ if name in vars(base)), _UNSETTLED
         )
@@ -171,10 +160,13 @@ class _Walk:
 @dataclass
 class _Shortcut:
     module: "weakref.ref[nn.Module]"
-    holds: Callable[[], bool]
+    listed: list[tuple[Any, list[Any]]]
     fits: Callable[[dict[str, Any]], bool]
     function: Callable[[], Callable[..., Any] | None]
     pinned: list[Any]
+
+    def lists_hold(self) -> bool:
+        return all(len(x) == len(was) and all(map(operator.is_, x, was)) for x, was in self.listed)
 
 
 class GuardCache:
@@ -191,7 +183,7 @@ class GuardCache:
         """The code to run this call with: a capture that fits, or else Dynamo's entry."""
         names = {"self": module, "args": args, "kwargs": kwargs}
         for shortcut in self._shortcuts:
-            if shortcut.module() is module and shortcut.holds():
+            if shortcut.module() is module and (not shortcut.listed or shortcut.lists_hold()):
                 function = shortcut.function()
                 if function is not None and shortcut.fits(names):
                     self._hits += 1
@@ -217,16 +209,11 @@ class GuardCache:
                 if walk.compares_unsettled:
                     walk.start(capture.guards, keep_aliasing=True)
                 fits = capture.pruned(walk.kept)
+                function = capture.weak_function(module, walk.watcher, walk.watch)
             except Exception:  # Another thread changed the module, or torch its guards.
                 return
+            made = _Shortcut(weakref.ref(module), walk.listed, fits, function, walk.pinned)
             # The guards must hold for the very state that the watcher saw.
-            if capture.fits(names) and walk.holds()():
-                made = _Shortcut(
-                    weakref.ref(module),
-                    walk.holds(),
-                    fits,
-                    capture.weak_function(),
-                    walk.pinned,
-                )
+            if capture.fits(names) and made.lists_hold() and function() is not None:
                 self._shortcuts = [made, *self._shortcuts[: _MOST_SHORTCUTS - 1]]
             return

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from types import FunctionType
 from typing import Any
 
+from torch import nn
 from torch._C._dynamo import eval_frame
 from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.guards import (
@@ -18,7 +19,9 @@ from torch._dynamo.guards import (
 from torch._dynamo.source import DictGetItemSource, GetItemSource, TypeDictSource, TypeMROSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 
+from strop._native import native
 from strop._private.layers import TwinGuard
+from strop._private.lookups import without_lookups
 
 
 class GuardNode:
@@ -75,11 +78,26 @@ class CapturedCode:
         )
         return lambda names: original is not None and root.check(names)  # The copy needs it alive.
 
-    def weak_function(self) -> Callable[[], Callable[..., Any] | None]:
-        """Gives the code as a function, for as long as Dynamo keeps it."""
-        skip_code(self._code)
-        reference, names = weakref.ref(self._code), self._globals
-        return lambda: None if (code := reference()) is None else FunctionType(code, names)
+    def weak_function(
+        self, module: nn.Module, watcher: native.ChangeWatcher, watch: Callable[[Any], None]
+    ) -> Callable[[], Callable[..., Any] | None]:
+        """Gives the code as a function, while Dynamo keeps it and `watcher` holds.
+
+        `watch` adds to that watcher, which then has the module's tensors at hand for the code.
+        """
+        shorter, found = without_lookups(self._code, module, watch) or (None, [])
+        skip_code(shorter or self._code)
+        watcher.remember(found)
+        reference, names, recall = weakref.ref(self._code), self._globals, watcher.recall
+
+        def function() -> Callable[..., Any] | None:
+            if (objects := recall()) is None or (code := reference()) is None:
+                return None
+            if shorter is None:
+                return FunctionType(code, names)
+            return FunctionType(shorter, names, None, (objects, code))  # Its globals die with it.
+
+        return function
 
 
 def captures_of(function: Callable[..., Any]) -> list[CapturedCode]:

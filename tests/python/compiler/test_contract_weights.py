@@ -2,6 +2,7 @@
 
 import copy
 import operator
+import weakref
 
 import pytest
 import torch
@@ -204,3 +205,19 @@ def test_an_unaligned_tensor_is_read_correctly():
     memory = bytearray(1 + 4 * 64)
     x = torch.frombuffer(memory, dtype=torch.float32, offset=1).view(8, 8).copy_(torch.randn(8, 8))
     check_call(strop.compile(nn.Linear(8, 8)), x)
+
+
+def test_a_warm_call_is_handed_its_weights_and_keeps_none_alive():
+    model = strop.compile(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)).eval())
+    x = torch.randn(3, 4)
+    for name, make in (("0.weight", nn.Parameter), ("1.running_mean", torch.clone)):
+        for _ in range(8):
+            check_call(model, x)
+        shortcut = model._compiled_call_impl.guard_cache._shortcuts[0]
+        handed = {id(each) for each in shortcut.function().__defaults__[0]}
+        owner, attribute = model[int(name[0])], name[2:]
+        old = weakref.ref(getattr(owner, attribute))
+        assert id(old()) in handed
+        setattr(owner, attribute, make(torch.randn_like(old())))
+        assert old() is None
+        check_call(model, x)
