@@ -29,7 +29,8 @@ struct Affine {
 
   static HWY_INLINE Affine of(const Finish& finish, int64_t col, int64_t n) {
     const V scale = finish.scale != nullptr ? load(finish.scale + col, n) : splat(1);
-    const V shift = finish.shift != nullptr ? load(finish.shift + col, n) : zero();
+    // Adding minus zero keeps the sign of either zero.
+    const V shift = finish.shift != nullptr ? load(finish.shift + col, n) : splat(-0.0F);
     if (finish.bias == nullptr) return {scale, shift};
     return {scale, hn::MulAdd(load(finish.bias + col, n), scale, shift)};
   }

@@ -26,7 +26,9 @@ std::optional<Chain> chain_from_inputs(const Node& node, int depth = 0) {
   if (node.op != "map" || !is_static(node) || depth > 4) return std::nullopt;
   const Shape& sizes = node.result()->sizes();
   const int64_t count = product(sizes).constant().value_or(0);
-  if (count < 2 || count > kLongestVector || !is_real(node.result()->dtype())) return std::nullopt;
+  if (count < 2 || count > kLongestVector || std::ranges::count(sizes, Expr(count)) != 1 ||
+      !is_real(node.result()->dtype()))
+    return std::nullopt;
   std::optional<Chain> chain = Chain::from_argument(node["chain"]);
   for (const Value* input : std::vector(chain->inputs)) {
     if (!is_real(input->dtype()) || (input->sizes() != sizes && product(input->sizes()) != 1))

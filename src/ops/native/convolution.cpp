@@ -267,8 +267,10 @@ bool plan_block(Planning& p, const std::vector<const Node*>& layers) {
   if (middle > 0) block.expand = direct_of(sizes.front());
   if (pattern.back() == 'd') {
     const kernels::Window& w = block.project.emplace(direct_of(sizes.back())).window;
-    if (w.taps() != 1 || w.pixels() != block.depthwise.pixels() || w.x.stride * w.y.stride != 1)
-      return false;
+    const auto keeps = [](const kernels::Slide& own, const kernels::Slide& before) {
+      return own.size == 1 && own.stride == 1 && own.in == before.out && own.out == before.out;
+    };
+    if (!keeps(w.y, block.depthwise.y) || !keeps(w.x, block.depthwise.x)) return false;
   }
   if (!block.pays()) return false;
 

@@ -78,6 +78,19 @@ TEST(Engine, FilesWithoutOriginalsRunOnEveryTarget) {
             generated(folder / "../generating/mixtral-int4.safetensors"));
 }
 
+TEST(Engine, StoredInt8ConvolutionsRunOnEveryTarget) {
+  const engine::Tensors inputs = tensors_in("../format-2/convolutions.input");
+  const engine::Tensors expected = tensors_in("../format-2/convolutions.output");
+  const auto want = expected.at("output").values<float>();
+  on_every_unit([&] {
+    const auto model = engine::Model::open(data("../format-2/convolutions"), {.threads = 1});
+    const engine::Tensors results = model.run(inputs);
+    const auto got = results.at("output").values<float>();
+    // Another target may round an activation to the next byte.
+    expect_close({got.begin(), got.end()}, {want.begin(), want.end()}, 2e-3);
+  });
+}
+
 TEST(Engine, ATensorConvertsToAndFromHalfPrecision) {
   const Floats given{1.00390625F, -3, 70000};
   const auto through = [&](engine::DType dtype) {
