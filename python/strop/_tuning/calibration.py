@@ -1,4 +1,4 @@
-"""Measures the inputs of linear layers and convolutions, for the engine to choose their scales by."""
+"""Measures the inputs of layers, for the engine to choose their scales by."""
 
 from collections.abc import Mapping
 from typing import Any

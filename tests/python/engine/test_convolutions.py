@@ -1,4 +1,4 @@
-"""Convolutions with their epilogues in registers, in blocks, and as the way to run linear layers."""
+"""Convolutions with their epilogues in registers, in blocks, and as a way to run linear layers."""
 
 import pytest
 import torch
