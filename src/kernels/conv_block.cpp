@@ -28,8 +28,8 @@ class ConvBlock::Band {
     const float* source = ring;
     if (block_.expand) {
       const int64_t top = std::max<int64_t>(w_.y.position(y, 0), 0);
-      expand(image, goes_on && y > 0 ? std::max(top, bottom(y - 1)) : top, bottom(y + count - 1),
-             ring);
+      expand(*block_.expand, image, goes_on && y > 0 ? std::max(top, bottom(y - 1)) : top,
+             bottom(y + count - 1), ring);
     } else {
       source = in_ + image * w_.y.in * w_.x.in * w_.channels;
     }
@@ -48,13 +48,12 @@ class ConvBlock::Band {
   /// The line after the last that a line of the result reads.
   int64_t bottom(int64_t y) const { return std::min(w_.y.position(y, w_.y.size - 1) + 1, w_.y.in); }
 
-  void expand(int64_t image, int64_t y, int64_t end, float* ring) const {
+  void expand(const Convolution& conv, int64_t image, int64_t y, int64_t end, float* ring) const {
     const int64_t lines = block_.ring_lines();
     while (y < end) {
       const int64_t count = std::min(end - y, lines - y % lines);
-      block_.expand->run_pixels((image * w_.y.in + y) * w_.x.in, count * w_.x.in, in_, 0,
-                                layers_[0].packed, ring + y % lines * w_.x.in * w_.channels,
-                                layers_[0].finish);
+      conv.run_pixels((image * w_.y.in + y) * w_.x.in, count * w_.x.in, in_, 0, layers_[0].packed,
+                      ring + y % lines * w_.x.in * w_.channels, layers_[0].finish);
       y += count;
     }
   }

@@ -112,7 +112,7 @@ class ChangeWatcher {
 
   /// Those objects, if nothing has changed; otherwise None.
   py::object recall() const {
-    const py::tuple objects(remembered_.size());  // First, because allocating may run finalisers.
+    py::tuple objects(remembered_.size());  // First, because allocating may run finalisers.
     if (!holds()) return py::none();
     for (size_t i = 0; i < remembered_.size(); ++i)
       PyTuple_SET_ITEM(objects.ptr(), static_cast<Py_ssize_t>(i), Py_NewRef(remembered_[i]));
