@@ -68,7 +68,10 @@ std::shared_ptr<const Executable> ModuleCache::variant(
   const auto can_keep_copy = [&](size_t input) {
     return inputs[input]->is_contiguous() && watch(*inputs[input]) != 0;
   };
-  const bool lays_out = !executable->to_lay_out().empty() &&
+  const auto is_tuned = [&](size_t input) {
+    return choices_.contains(inputs[input]->unsafeGetTensorImpl());
+  };
+  const bool lays_out = !std::ranges::all_of(executable->to_lay_out(), is_tuned) &&
                         std::ranges::all_of(executable->to_lay_out(), can_keep_copy);
   // And a call looks up only a few rows of a table.
   const auto can_keep_tables = [&](const Executable& each) {

@@ -17,7 +17,6 @@ NO_RECURRENCE = "the engine has no recurrent layer with dropout, gradients or au
 _RESIZES = {
     "upsample_nearest1d": 1,
     "upsample_nearest2d": 2,
-    "upsample_nearest3d": 3,
     "_upsample_nearest_exact1d": 1,
     "_upsample_nearest_exact2d": 2,
     "upsample_linear1d": 1,
