@@ -84,10 +84,18 @@ void Invocation::prepare(std::shared_ptr<Profile> profile) {
 }
 
 void Invocation::prepare(ModuleCache& cache) {
-  executable_ = cache.variant(executable_, tensors_);
-  prepare(cache.profile);
+  constexpr int64_t kPacedBytes = 2 << 20;
+  const std::shared_ptr<const Executable> shared = executable_;
+  for (const bool may_lay_out : {true, false}) {
+    executable_ = cache.variant(shared, tensors_, may_lay_out);
+    prepare(cache.profile);
+    if (prepare_weights(cache, may_lay_out && cache.paces_copies ? kPacedBytes : INT64_MAX)) break;
+  }
   cache.note(executable_);
+}
 
+bool Invocation::prepare_weights(ModuleCache& cache, int64_t most_bytes) {
+  weights_ = nullptr;
   const at::Tensor* first = nullptr;
   for (const Program::Derived& derived : executable_->program().derived()) {
     for (const size_t source : derived.sources) {
@@ -99,12 +107,12 @@ void Invocation::prepare(ModuleCache& cache) {
       if (first == nullptr) first = &parameter;
     }
   }
-  if (first == nullptr) return;
+  if (first == nullptr) return true;
   std::shared_ptr<const Weights>& kept = cache.weights(executable_, first->storage());
   const Program& program = executable_->program();
   weights_ = kept;
-  if (kept && kept->is_current(program, actuals_)) return;
-  weights_ = Weights::refresh(program, actuals_, kept, torch_pool(), cache.snapshots());
+  if (kept && kept->is_current(program, actuals_)) return true;
+  weights_ = Weights::refresh(program, actuals_, kept, torch_pool(), cache.snapshots(), most_bytes);
   // Another process may have been writing meanwhile, and may yet put the old values back.
   const auto is_unchanged = [&](const Program::Derived& derived) {
     return std::ranges::all_of(derived.sources, [&](size_t source) {
@@ -112,6 +120,7 @@ void Invocation::prepare(ModuleCache& cache) {
     });
   };
   if (std::ranges::all_of(program.derived(), is_unchanged)) kept = weights_;
+  return weights_->is_current(program, actuals_);
 }
 
 void Invocation::run(bool grows_caches) {

@@ -38,6 +38,8 @@ class Invocation {
   void clear();
 
  private:
+  /// Returns whether the weights are complete.
+  bool prepare_weights(ModuleCache& cache, int64_t most_bytes);
   void collect_results(std::span<const Number> symbols);
   void give_caches_eagers_strides();
 

@@ -62,8 +62,8 @@ bool ModuleCache::has_quantized(const at::Tensor& parameter) const {
 }
 
 std::shared_ptr<const Executable> ModuleCache::variant(
-    const std::shared_ptr<const Executable>& executable,
-    std::span<const at::Tensor* const> inputs) {
+    const std::shared_ptr<const Executable>& executable, std::span<const at::Tensor* const> inputs,
+    bool may_lay_out) {
   // A copy of a weight that cannot be watched would cost a checksum in every call.
   const auto can_keep_copy = [&](size_t input) {
     return inputs[input]->is_contiguous() && watch(*inputs[input]) != 0;
@@ -71,7 +71,7 @@ std::shared_ptr<const Executable> ModuleCache::variant(
   const auto is_tuned = [&](size_t input) {
     return choices_.contains(inputs[input]->unsafeGetTensorImpl());
   };
-  const bool lays_out = !std::ranges::all_of(executable->to_lay_out(), is_tuned) &&
+  const bool lays_out = may_lay_out && !std::ranges::all_of(executable->to_lay_out(), is_tuned) &&
                         std::ranges::all_of(executable->to_lay_out(), can_keep_copy);
   // And a call looks up only a few rows of a table.
   const auto can_keep_tables = [&](const Executable& each) {

@@ -22,6 +22,8 @@ class ModuleCache {
   int64_t engine_calls = 0;
   std::map<std::string, int64_t> eager_calls;  ///< By reason.
   std::shared_ptr<Profile> profile;            ///< While it is being timed.
+  /// Copies of weights that a program can do without are then made a few in each call.
+  bool paces_copies = false;
 
   void note(const std::shared_ptr<const Executable>& executable);
   /// Those that it has run and that still exist, in the order of their first use.
@@ -41,7 +43,8 @@ class ModuleCache {
   bool has_quantized(const at::Tensor& parameter) const;
   /// What to run in place of `executable` on these inputs, of which numbers are null.
   std::shared_ptr<const Executable> variant(const std::shared_ptr<const Executable>& executable,
-                                            std::span<const at::Tensor* const> inputs);
+                                            std::span<const at::Tensor* const> inputs,
+                                            bool may_lay_out = true);
 
  private:
   struct Kept {

@@ -217,6 +217,7 @@ void bind_engine(py::module_& module) {
            [](const ModuleCache& self, const py::handle& parameter) {
              return self.has_quantized(expect_tensor(parameter));
            })
+      .def_readwrite("paces_copies", &ModuleCache::paces_copies)
       .def("set_zeroes_padding", &ModuleCache::set_zeroes_padding)
       .def("weight_bytes", &ModuleCache::weight_bytes)
       .def("executables",

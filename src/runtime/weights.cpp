@@ -49,11 +49,9 @@ const Weights::Entry* Weights::find(std::span<const Weights* const> snapshots,
   return nullptr;
 }
 
-std::shared_ptr<const Weights> Weights::refresh(const Program& program,
-                                                std::span<const Actual> inputs,
-                                                std::shared_ptr<const Weights> previous,
-                                                ThreadPool& pool,
-                                                std::span<const Weights* const> others) {
+std::shared_ptr<const Weights> Weights::refresh(
+    const Program& program, std::span<const Actual> inputs, std::shared_ptr<const Weights> previous,
+    ThreadPool& pool, std::span<const Weights* const> others, int64_t most_bytes) {
   std::shared_ptr<Weights> fresh;
   for (size_t i = 0; i < program.derived().size(); ++i) {
     const Program::Derived& derived = program.derived()[i];
@@ -67,6 +65,7 @@ std::shared_ptr<const Weights> Weights::refresh(const Program& program,
       entry = *known;
       continue;
     }
+    if (most_bytes <= 0) continue;
     entry.recipe = derived.recipe;
     entry.origin.clear();
     Evaluator evaluator(&pool);
@@ -79,6 +78,7 @@ std::shared_ptr<const Weights> Weights::refresh(const Program& program,
       visit_origin(actual, [&](int64_t word) { entry.origin.push_back(word); });
     }
     entry.memory = evaluator.compute(derived.value);
+    most_bytes -= entry.memory->size();
   }
   return fresh ? fresh : std::move(previous);
 }
@@ -88,7 +88,7 @@ int64_t Weights::bytes(std::span<const Weights* const> snapshots) {
   int64_t total = 0;
   for (const Weights* snapshot : snapshots) {
     for (const Entry& entry : snapshot->entries_)
-      total += seen.insert(entry.memory.get()).second ? entry.memory->size() : 0;
+      total += entry.memory && seen.insert(entry.memory.get()).second ? entry.memory->size() : 0;
   }
   return total;
 }

@@ -14,11 +14,13 @@ class Weights {
  public:
   /// `previous`, which may be null, if it is still current; otherwise a new snapshot that shares
   /// whatever has not changed, with it and with the `others`, which may be other programs'.
+  /// Once it has made `most_bytes` it makes no more, and the snapshot is not yet current.
   static std::shared_ptr<const Weights> refresh(const Program& program,
                                                 std::span<const Actual> inputs,
                                                 std::shared_ptr<const Weights> previous,
                                                 ThreadPool& pool,
-                                                std::span<const Weights* const> others = {});
+                                                std::span<const Weights* const> others = {},
+                                                int64_t most_bytes = INT64_MAX);
 
   bool is_current(const Program& program, std::span<const Actual> inputs) const;
 

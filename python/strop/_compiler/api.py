@@ -74,14 +74,15 @@ def _capture_now(model: nn.Module, run: Callable[[], object], is_empty: bool) ->
     """
     hooks = _hooks_in(model)
     before = 0 if is_empty else sum(hook.cache.engine_calls for hook in hooks)
-    in_background = [hook.policy for hook in hooks if hook.policy.in_background]
+    in_background = [hook for hook in hooks if hook.policy.in_background]
     for hook in hooks:
-        hook.policy.may_capture, hook.policy.in_background = True, False
+        hook.policy.may_capture = True
+        hook.set_background(False)
     try:
         run()
     finally:
-        for policy in in_background:
-            policy.in_background = True
+        for hook in in_background:
+            hook.set_background(True)
     hooks = _hooks_in(model)  # It may have added modules.
     if sum(hook.cache.engine_calls for hook in hooks) == before:
         reasons = dict.fromkeys(x for hook in hooks for x in hook.cache.eager_calls if x)
@@ -174,7 +175,7 @@ def compile(
         if zero_padding is not None:
             hook.set_zero_padding(bool(zero_padding))
     for hook in (x for root in models for x in _hooks_in(root)) if background is not None else ():
-        hook.policy.in_background = bool(background)
+        hook.set_background(bool(background))
         hook.policy.may_capture |= bool(background)
     if warmup is not None:
         whole = nn.ModuleList().eval().extend(models)

@@ -52,6 +52,9 @@ class CompiledCall:
         self.guard_cache = GuardCache(self._entry)
         return self.guard_cache
 
+    def set_background(self, in_background: bool) -> None:
+        self.policy.in_background = self.cache.paces_copies = in_background
+
     def set_zero_padding(self, zeroes: bool) -> None:
         self._zeroes_padding = zeroes
         self.cache.set_zeroes_padding(zeroes)
@@ -66,7 +69,7 @@ class CompiledCall:
         """Captures when `other` would."""
         self.policy.may_capture = other.policy.may_capture
         self.policy.on_miss = other.policy.on_miss
-        self.policy.in_background = other.policy.in_background
+        self.set_background(other.policy.in_background)
 
     def note_refusal(self, reason: str) -> None:
         """Dynamo may now skip the code for good, in every module of this architecture."""

@@ -122,3 +122,17 @@ def test_generation_moves_to_the_engine():
         assert_same(model.generate(ids, **exactly(4)), plain.generate(ids, **exactly(4)))
         background.wait_until_idle()
     assert strop.explain(model).eager_calls == before > 0
+
+
+def test_no_one_call_packs_all_the_weights(instructions):
+    instructions("widening")
+    layers = (nn.Linear(1024, 1024) for _ in range(3))
+    model, x = strop.compile(nn.Sequential(*layers), background=True), torch.randn(16, 1024)
+    model(x)
+    background.wait_until_idle()
+    packed = []
+    for _ in range(4):
+        check_call(model, x)
+        packed.append(strop.explain(model).weight_bytes >> 22)
+    assert packed == [1, 2, 3, 3]
+    assert strop.explain(model).fusions["packed_weight"] == 3
