@@ -1,7 +1,9 @@
 """Python's plain values as the nodes of src/store/state.h, and back. Nothing is pickled."""
 
+import dataclasses
 import json
 import re
+from argparse import Namespace
 from collections import Counter
 from collections.abc import Callable, Mapping
 from pathlib import Path, PurePath
@@ -10,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from strop._checkpoint import records
 from strop._common.paths import joined
 from strop._native import native
 
@@ -49,10 +52,14 @@ def _scalar(value: Any, kind: Kind = Kind.plain) -> Node:
     return Node.of_scalar(kind, value, False)
 
 
-def node_of(value: Any, path: str, keep: Callable[[str, Tensor], str]) -> Node:
+def node_of(
+    value: Any, path: str, keep: Callable[[str, Tensor], str], in_record: bool = False
+) -> Node:
     """`keep` stores a tensor, if it can under the name that it is given, and returns the name."""
     if isinstance(value, Tensor):
         return _scalar(keep(path, value), Kind.tensor)
+    if (parts := records.taken_apart(value, in_record)) is not None:
+        value, in_record = parts, True
     if type(value).__module__ == "numpy" and value.dtype.kind in "biufc":
         if value.ndim == 0:
             return node_of(value.item(), path, keep)
@@ -62,19 +69,40 @@ def node_of(value: Any, path: str, keep: Callable[[str, Tensor], str]) -> Node:
     if isinstance(value, Mapping):
         items = []
         for key, item in value.items():
-            items += [node_of(key, path, keep), node_of(item, joined(path, str(key)), keep)]
+            items.append(node_of(key, path, keep, in_record))
+            items.append(node_of(item, joined(path, str(key)), keep, in_record))
         return Node.of_items(Kind.counter if isinstance(value, Counter) else Kind.dict, items)
     for kind, sequence in _SEQUENCES.items():
         if isinstance(value, sequence):
-            items = [node_of(item, joined(path, str(i)), keep) for i, item in enumerate(value)]
+            items = [
+                node_of(item, joined(path, str(i)), keep, in_record) for i, item in enumerate(value)
+            ]
             return Node.of_items(kind, items)
     for kind, (each, as_text, _) in _TEXTS.items():
         if isinstance(value, each):
             return _scalar(as_text(value), kind)
     raise TypeError(
         f"'{path}' is a {type(value).__name__}, which cannot be saved without pickle; "
-        "use tensors, numbers, strings, lists and dicts, or give it state_dict and load_state_dict"
+        "use tensors, numbers, strings, lists, dicts and dataclasses, or give it state_dict and "
+        "load_state_dict"
     )
+
+
+def plain_fields(pipeline: Any, members: Mapping[Any, Any]) -> dict[str, Any]:
+    """What can be saved besides the `members` of a dataclass or a `Namespace` that has modules."""
+
+    def is_plain(value: Any) -> bool:
+        try:
+            node_of(value, "", lambda name, _: name)
+        except (TypeError, RecursionError):
+            return False
+        return True
+
+    if isinstance(pipeline, Mapping) or not (
+        dataclasses.is_dataclass(pipeline) or isinstance(pipeline, Namespace)
+    ):
+        return {}
+    return {key: x for key, x in vars(pipeline).items() if key not in members and is_plain(x)}
 
 
 def value_of(node: Node, stored: Callable[[Node], Any]) -> Any:
@@ -85,7 +113,7 @@ def value_of(node: Node, stored: Callable[[Node], Any]) -> Any:
     if kind in (Kind.dict, Kind.counter):
         flat = [value_of(item, stored) for item in node.items]
         items = dict(zip(flat[::2], flat[1::2], strict=True))
-        return Counter(items) if kind == Kind.counter else items
+        return Counter(items) if kind == Kind.counter else records.put_together(items)
     value = json.loads(node.value) if node.is_literal else node.value
     if kind == Kind.plain:
         return value
