@@ -1,7 +1,6 @@
 """`strop.Job`: Lightning Fabric's methods, without its wrappers."""
 
 import contextlib
-import functools
 import os
 import pickle
 from collections.abc import Callable, Iterator, Mapping
@@ -211,7 +210,7 @@ class Job:
             splits=splits,
             units=_parallel.units_among(module, self._units) if splits else (),
             keep_gathered=self._keep_gathered,
-            autocast=functools.partial(torch.autocast, self._device_type, torch.bfloat16)
+            autocast=_parallel.Precision(torch.bfloat16, True, self._device_type)
             if self._is_mixed
             else None,
             init=self._init,

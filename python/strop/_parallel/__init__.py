@@ -10,6 +10,7 @@ from strop._parallel.data_parallel import (
 from strop._parallel.gathering import gathered, listing_slices
 from strop._parallel.meta_init import Init, initialise
 from strop._parallel.optimizer_checks import check_optimizer, is_whole_state
+from strop._parallel.precision import Precision
 from strop._parallel.process_group import (
     RankError,
     Timeout,
@@ -24,6 +25,7 @@ from strop._parallel.sharding import Model, Units, parameter_names, set_up_model
 __all__ = [
     "Init",
     "Model",
+    "Precision",
     "RankError",
     "Slice",
     "Timeout",

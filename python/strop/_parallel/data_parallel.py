@@ -16,6 +16,7 @@ from strop._common.state_parts import members
 from strop._compiler import CompiledCall
 from strop._native import native
 from strop._parallel.meta_init import is_blank
+from strop._parallel.precision import Precision
 from strop._private import CALL, outside_dynamo, set_eval_frame
 
 
@@ -27,7 +28,7 @@ class DataParallel:
     group: native.Group
     parameters: list[nn.Parameter]
     engine: native.DataParallel | None = None  # One rank has nothing to exchange.
-    autocast: Callable[[], contextlib.AbstractContextManager[Any]] | None = None
+    autocast: Precision | None = None
     compute_dtype: torch.dtype | None = None
     blank: dict[str, Tensor] = field(default_factory=dict)  # Left without values by `meta`.
     pinned: int = 0  # How many `gathered` contexts are open.
@@ -206,9 +207,11 @@ class UnitCall(MethodOverride):
                 lowered = None if parallel.pinned else parallel.compute_dtype
                 if lowered is not None:
                     args, kwargs = _cast((args, kwargs), lowered, torch.float32)
-                if parallel.autocast is not None and (is_outermost or self.number == 0):
-                    stack.enter_context(parallel.autocast())
-                    lowered = torch.bfloat16
+                finish = None
+                if (precision := parallel.autocast) and (is_outermost or self.number == 0):
+                    finish = precision.outputs()
+                    args, kwargs = precision.inputs((args, kwargs))
+                    stack.enter_context(precision())
                 set_eval_frame(handler)
                 try:
                     result = self._run(module, args, kwargs)  # type: ignore[arg-type]
@@ -216,6 +219,8 @@ class UnitCall(MethodOverride):
                     set_eval_frame(None)
                 if lowered is not None and self.number == 0:
                     result = _cast(result, torch.float32, lowered)
+                if finish is not None and self.number == 0:
+                    result = finish(result)
                 return self._hand_over(result)
         finally:
             set_eval_frame(handler)

@@ -15,6 +15,7 @@ from strop._native import native
 from strop._parallel import gathering, optimizer_checks, process_group
 from strop._parallel.data_parallel import DataParallel, UnitCall, parallel_models_in
 from strop._parallel.meta_init import Init, initialise
+from strop._parallel.precision import Precision
 from strop._private import CALL
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -160,7 +161,7 @@ def set_up_model(
     units: Units = (),
     keep_gathered: bool = False,
     compute_dtype: torch.dtype | None = None,
-    autocast: Any = None,
+    autocast: Precision | None = None,
     init: Init | None = None,
 ) -> None:
     """`device` is for what is on `meta`. Unless it `splits`, every rank keeps the whole model."""
@@ -171,7 +172,8 @@ def set_up_model(
             _check(root)
             parameters = list(root.parameters())
             parts = _divide(root, parameters, units)
-        dtype_of = _compute_dtypes(root, compute_dtype, splits and autocast is not None)
+        is_mixed = splits and autocast is not None and autocast.is_mixed
+        dtype_of = _compute_dtypes(root, compute_dtype, is_mixed)
         described = [(name, p, dtype_of(p)) for name, p in root.named_parameters()]
         engine: native.DataParallel | None = None
         try:
