@@ -22,7 +22,7 @@ Graph Executable::varied(const Executable& original, const Variation& variation)
   fusions_.merge(Fusions(original.fusions_));
   quantized_ = quantize_weights(graph, variation.precisions, fusions_);
   if (variation.reads_tables_in_place) dequantize_tables(graph);
-  if (variation.lays_out) lay_out_weights(graph, fusions_);
+  if (variation.layouts) lay_out_weights(graph, fusions_, *variation.layouts);
   return graph;
 }
 

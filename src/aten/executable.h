@@ -22,7 +22,7 @@ class Executable {
   struct Variation {
     std::vector<Quantization> precisions;  ///< For each input.
     bool zeroes_padding = false;
-    bool lays_out = false;
+    std::optional<Layouts> layouts;
     bool reads_tables_in_place = false;
 
     bool operator==(const Variation&) const = default;

@@ -20,6 +20,7 @@ struct Watcher {
   c10::weak_intrusive_ptr<c10::StorageImpl> storage;  // Keeps the address from being reused.
   const void* mark = nullptr;
   uint64_t generation = 0;
+  uint64_t alone_in = 0;  // The last generation in which nothing else was seen to hold it.
   const void* unmovable = nullptr;  // Memory that was found not to be a file's.
   c10::DataPtr retired;             // Another thread may still be reading it.
   std::weak_ptr<const Remapping> remapping;
@@ -127,6 +128,15 @@ uint64_t watch(const at::Tensor& parameter) {
     return 0;
   const uint64_t version = version_of(parameter);
   return watcher.generation << 20U | (version & 0xfffffU);
+}
+
+bool may_be_lent(const at::Tensor& parameter) {
+  Watcher& watcher = watcher_of(parameter.storage());
+  const bool has_object =
+      parameter.storage().unsafeGetStorageImpl()->pyobj_slot()->load_pyobj() != nullptr;
+  if (parameter.use_count() == 1 && parameter.storage().use_count() <= (has_object ? 3U : 2U))
+    watcher.alone_in = watcher.generation;
+  return watcher.alone_in != watcher.generation;
 }
 
 void unwatch(const at::Tensor& parameter) {

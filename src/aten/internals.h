@@ -31,6 +31,11 @@ bool is_copy_on_write(const c10::Storage& storage);
 /// telling for the mapping of a file that has been written to.
 uint64_t watch(const at::Tensor& parameter);
 
+/// Whether a watched parameter's memory may have been lent, as through DLPack, before it was
+/// marked: something has held it ever since, besides its owner and the one call that asks. Lending
+/// it later clears the mark.
+bool may_be_lent(const at::Tensor& parameter);
+
 /// Clears the mark.
 void unwatch(const at::Tensor& parameter);
 

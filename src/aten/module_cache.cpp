@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <utility>
 
+#include "aten/aten_memory.h"
 #include "aten/internals.h"
+#include "kernels/instructions.h"
 
 namespace strop {
 namespace {
@@ -81,7 +83,16 @@ std::shared_ptr<const Executable> ModuleCache::variant(
     return executable;
   thread_local Executable::Variation variation;
   variation.zeroes_padding = zeroes_padding_;
-  variation.lays_out = lays_out;
+  variation.layouts.reset();
+  if (lays_out) {
+    const auto is_lent = [&](size_t i) { return !is_tuned(i) && may_be_lent(*inputs[i]); };
+    // Panels are for FMA, which is slower than products in bfloat16.
+    const bool rounds = kernels::instructions().pair_dots &&
+                        AtenMemory().float32_products() == kernels::Arithmetic::medium;
+    variation.layouts = rounds || std::ranges::any_of(executable->to_lay_out(), is_lent)
+                            ? Layouts::without_panels
+                            : Layouts::all;
+  }
   variation.reads_tables_in_place = false;
   variation.precisions.clear();
   for (const at::Tensor* input : inputs) {

@@ -20,12 +20,4 @@ struct NormGradient {
 
 void norm_gradient(const NormGradient& problem, const Team& team);
 
-/// Each column's mean and biased variance. `partials` has two rows for each slab.
-void column_moments(Slabs sizes, const float* x, float* partials, float* means, float* variances,
-                    const Team& team);
-
-/// Gives each slab a row with its sums of grad (x - mean), and then of grad.
-void column_gradient_sums(Slabs sizes, const float* grad, const float* x, const float* means,
-                          float* partials, const Team& team);
-
 }  // namespace strop::kernels

@@ -78,6 +78,7 @@ struct Batch {
   float* products;       // point x square x filter
   int64_t input_stride;  // Between points.
   int64_t product_stride;
+  int64_t first_filter = 0;  // Of its group.
 };
 
 // Code of no target calls these too, so they are not forced inline.
@@ -114,12 +115,13 @@ Doubts scatter_square(const Batch& batch, int64_t square, const float* in) {
   constexpr int64_t kMiddle = kPatch / 2;  // Every window holds one of the middle pixels.
   const Window& w = batch.conv.window;
   const Place place = place_of(batch.conv, batch.first + square);
+  const int64_t pitch = batch.conv.in_pitch();
   const float* pixels[kSide * kSide];
   for (int64_t i = 0; i < kSide * kSide; ++i) {
     const int64_t y = place.y + i / kSide - w.y.padding;
     const int64_t x = place.x + i % kSide - w.x.padding;
     const bool inside = y >= 0 && y < w.y.in && x >= 0 && x < w.x.in;
-    pixels[i] = inside ? in + ((place.image * w.y.in + y) * w.x.in + x) * w.channels : nullptr;
+    pixels[i] = inside ? in + ((place.image * w.y.in + y) * w.x.in + x) * pitch : nullptr;
   }
   float* to = batch.inputs + square * round_up(w.channels, 16);
   const int64_t stride = batch.input_stride;

@@ -21,7 +21,7 @@ namespace {
 /// ones come from memory: the team shares one large batch, and reads them once for it.
 bool works_alone(const Winograd& conv) {
   return points_of(conv) * conv.window.channels * conv.filters <= (160 << 10) &&
-         all_squares(conv) >= 64;
+         all_squares(conv) * conv.groups >= 64;
 }
 
 constexpr int64_t kMostSquares = 128;
@@ -112,10 +112,11 @@ bool gather_square(const Batch& batch, int64_t square, Doubts doubts, const Fini
   const int64_t cols = std::min<int64_t>(kPatch, w.x.out - place.x);
   const float* from = batch.products + square * round_up(filters, 16);
   const int64_t pixel = (place.image * w.y.out + place.y) * w.x.out + place.x;
-  float* to = direct.out + pixel * filters;
+  const int64_t pitch = batch.conv.out_pitch();
+  float* to = direct.out + pixel * pitch;
   const Finish finish = doubts ? Finish() : given;
   const int64_t stride = batch.product_stride;
-  const int64_t line = w.x.out * filters;
+  const int64_t line = w.x.out * pitch;
   V poison = zero();
   for_vectors(filters, [&](int64_t f, int64_t n) __attribute__((always_inline)) HWY_ATTR {
     V m[kSide * kSide];
@@ -135,103 +136,122 @@ bool gather_square(const Batch& batch, int64_t square, Doubts doubts, const Fini
         sums[x][0] = m[y * kSide + x];
         poison = hn::MulAdd(sums[x][0], zero(), poison);
       }
-      if (y < rows)
-        FloatTarget{finish, filters, to + y * line + f, {pixel + y * w.x.out, cols, f, n}}(sums);
+      const Rectangle area{pixel + y * w.x.out, cols, batch.first_filter + f, n};
+      if (y < rows) FloatTarget{finish, pitch, to + y * line + f, area}(sums);
     }
   });
   if (!hn::AllFalse(Floats(), hn::IsNaN(poison))) doubts = {.direct = kWholeSquare};
   if (HWY_LIKELY(!doubts)) return true;
   for (int64_t i = 0; i < kPatch * kPatch; ++i) {
     if ((doubts.zeros >> i & 1) != 0)
-      fill_floats(0, filters, to + i / kPatch * line + i % kPatch * filters);
+      fill_floats(0, filters, to + i / kPatch * line + i % kPatch * pitch);
   }
   direct.add(place, doubts.direct);
   return false;
 }
 
-/// Calls `body(area, its first result)` for squares [begin, end), a line of pixels at a time.
+/// Calls `body(area, its first result)` for its squares [begin, end), a line of pixels at a time.
 template <class Body>
-void for_lines(const Winograd& conv, int64_t begin, int64_t end, float* out, const Body& body) {
+void for_lines(const Batch& batch, int64_t begin, int64_t end, float* out, const Body& body) {
+  const Winograd& conv = batch.conv;
   const Window& w = conv.window;
   while (begin < end) {
-    const Place place = place_of(conv, begin);
+    const Place place = place_of(conv, batch.first + begin);
     const int64_t count = std::min(end - begin, squares_across(conv) - place.x / conv.patch);
     for (int64_t y = place.y; y < std::min(place.y + conv.patch, w.y.out); ++y) {
       const int64_t pixel = (place.image * w.y.out + y) * w.x.out + place.x;
-      body({pixel, std::min(count * conv.patch, w.x.out - place.x), 0, conv.filters},
-           out + pixel * conv.filters);
+      body({pixel, std::min(count * conv.patch, w.x.out - place.x), batch.first_filter,
+            conv.filters},
+           out + pixel * conv.out_pitch());
     }
     begin += count;
   }
 }
 
 /// For up to four pixels whose sums are in memory.
-void finish_stored(const Finish& finish, const Rectangle& area, float* out) {
+void finish_stored(const Finish& finish, const Rectangle& area, float* out, int64_t pitch) {
   for (int64_t f = 0; f < area.cols; f += kLanes) {
     V sums[4][1];
     for (int64_t r = 0; r < 4; ++r)
-      sums[r][0] = r < area.rows ? load(out + r * area.cols + f, area.cols - f) : zero();
-    FloatTarget{finish, area.cols, out + f, {area.row, area.rows, f, area.cols - f}}(sums);
+      sums[r][0] = r < area.rows ? load(out + r * pitch + f, area.cols - f) : zero();
+    FloatTarget{finish, pitch, out + f, {area.row, area.rows, area.col + f, area.cols - f}}(sums);
   }
+}
+
+/// All but `finish` are those of the batch's group.
+void convolve_batch(const Batch& batch, const float* in, const float* packed,
+                    const SmallFilters& weights, float* out, const Finish& finish,
+                    const Team& team) {
+  const Winograd& conv = batch.conv;
+  const int64_t points = points_of(conv);
+  const int64_t pitch = conv.out_pitch();
+  const auto scatter = conv.patch == 2 ? scatter_square<2> : scatter_square<4>;
+  const auto gather = conv.patch == 2 ? gather_square<2> : gather_square<4>;
+  const auto marks = marks_in(reinterpret_cast<const uint8_t*>(packed), conv.patch,
+                              conv.window.channels, conv.filters);
+  const bool has_marks = std::ranges::count(marks, 0) < std::ssize(marks);
+  std::array<Doubts, kMostSquares> doubts;
+  team.split(batch.count, static_cast<double>(points * conv.window.channels) / 2,
+             [&](int64_t begin, int64_t end, const Team&) {
+               for (int64_t s = begin; s < end; ++s) doubts[s] = scatter(batch, s, in);
+             });
+  team.parallel_for(points,
+                    [&](int64_t point, const Team&) { multiply_point(batch, point, packed); });
+  team.split(
+      batch.count, static_cast<double>(points * conv.filters) / 2,
+      [&](int64_t begin, int64_t end, const Team&) {
+        DirectPixels doubted(conv, in, weights, out);
+        DirectPixels marked(conv, in, weights, out, marks);
+        std::array<bool, kMostSquares> is_finished;
+        for (int64_t s = begin; s < end; ++s) {
+          is_finished[s] = gather(batch, s, doubts[s], has_marks ? Finish() : finish, doubted);
+          if (has_marks) marked.add(place_of(conv, batch.first + s), kWholeSquare);
+        }
+        doubted.flush();
+        marked.flush();
+        for (int64_t s = begin; s < end; ++s) {
+          if (is_finished[s] && !has_marks) continue;
+          for_lines(batch, s, s + 1, out, [&](const Rectangle& area, float* at) {
+            finish_stored(finish, area, at, pitch);
+          });
+        }
+        if (!finish.rest) return;
+        for_lines(batch, begin, end, out,
+                  [&](const Rectangle& area, float* at) { (*finish.rest)(area, at, pitch); });
+      });
 }
 
 void convolve(const Winograd& conv, const float* in, const float* packed,
               const SmallFilters& weights, float* workspace, float* out, const Finish& finish,
               const Team& team) {
   const int64_t squares = all_squares(conv);
-  const int64_t most = batch_squares(conv);
-  const int64_t points = points_of(conv);
-  const auto scatter = conv.patch == 2 ? scatter_square<2> : scatter_square<4>;
-  const auto gather = conv.patch == 2 ? gather_square<2> : gather_square<4>;
-  const auto marks = marks_in(reinterpret_cast<const uint8_t*>(packed), conv.patch,
-                              conv.window.channels, conv.filters);
-  const bool has_marks = std::ranges::count(marks, 0) < std::ssize(marks);
-  const auto run_batch = [&](int64_t index, float* memory, const Team& workers) HWY_ATTR {
-    const int64_t input_stride = point_stride(most, conv.window.channels);
-    const Batch batch{conv,
-                      index * most,
-                      std::min(most, squares - index * most),
-                      memory,
-                      memory + points * input_stride,
-                      input_stride,
-                      point_stride(most, conv.filters)};
-    std::array<Doubts, kMostSquares> doubts;
-    workers.split(batch.count, static_cast<double>(points * conv.window.channels) / 2,
-                  [&](int64_t begin, int64_t end, const Team&) {
-                    for (int64_t s = begin; s < end; ++s) doubts[s] = scatter(batch, s, in);
-                  });
-    workers.parallel_for(points,
-                         [&](int64_t point, const Team&) { multiply_point(batch, point, packed); });
-    workers.split(
-        batch.count, static_cast<double>(points * conv.filters) / 2,
-        [&](int64_t begin, int64_t end, const Team&) {
-          DirectPixels doubted(conv, in, weights, out);
-          DirectPixels marked(conv, in, weights, out, marks);
-          std::array<bool, kMostSquares> is_finished;
-          for (int64_t s = begin; s < end; ++s) {
-            is_finished[s] = gather(batch, s, doubts[s], has_marks ? Finish() : finish, doubted);
-            if (has_marks) marked.add(place_of(conv, batch.first + s), kWholeSquare);
-          }
-          doubted.flush();
-          marked.flush();
-          for (int64_t s = begin; s < end; ++s) {
-            if (is_finished[s] && !has_marks) continue;
-            for_lines(conv, batch.first + s, batch.first + s + 1, out,
-                      [&](const Rectangle& area, float* at) { finish_stored(finish, area, at); });
-          }
-          if (!finish.rest) return;
-          for_lines(
-              conv, batch.first + begin, batch.first + end, out,
-              [&](const Rectangle& area, float* at) { (*finish.rest)(area, at, conv.filters); });
-        });
-  };
   if (squares == 0) return;
+  const int64_t channels = conv.window.channels;
+  const int64_t most = batch_squares(conv);
+  const int64_t batches = ceil_div(squares, most);
+  const auto run_batch = [&](int64_t index, float* memory, const Team& workers) HWY_ATTR {
+    const int64_t group = index / batches;
+    const int64_t first = index % batches * most;
+    const int64_t input_stride = point_stride(most, channels);
+    const Batch batch{conv,
+                      first,
+                      std::min(most, squares - first),
+                      memory,
+                      memory + points_of(conv) * input_stride,
+                      input_stride,
+                      point_stride(most, conv.filters),
+                      group * conv.filters};
+    convolve_batch(batch, in + group * channels,
+                   packed + group * Winograd::packed_floats(conv.patch, channels, conv.filters),
+                   weights.from(batch.first_filter), out + batch.first_filter, finish, workers);
+  };
   if (works_alone(conv)) {
-    team.parallel_for(ceil_div(squares, most), [&](int64_t index, const Team& member) {
+    team.parallel_for(conv.groups * batches, [&](int64_t index, const Team& member) {
       run_batch(index, member.scratch<float>(), member);
     });
   } else {
-    for (int64_t index = 0; index * most < squares; ++index) run_batch(index, workspace, team);
+    for (int64_t index = 0; index < conv.groups * batches; ++index)
+      run_batch(index, workspace, team);
   }
 }
 

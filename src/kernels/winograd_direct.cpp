@@ -60,8 +60,8 @@ void unfold_windows(const DirectPixels& job, int64_t channel, int64_t count, flo
       const int64_t y = w.y.position(at.y, tap / 3);
       const int64_t x = w.x.position(at.x, tap % 3);
       if (y >= 0 && y < w.y.in && x >= 0 && x < w.x.in) {
-        copy_floats(job.in + ((at.image * w.y.in + y) * w.x.in + x) * w.channels + channel, count,
-                    rows + i * kChannels);
+        copy_floats(job.in + ((at.image * w.y.in + y) * w.x.in + x) * job.conv.in_pitch() + channel,
+                    count, rows + i * kChannels);
       } else {
         fill_floats(0, count, rows + i * kChannels);
       }
@@ -100,7 +100,7 @@ void convolve_pixels(const DirectPixels& job) {
   float* results[kPixels];
   for (int64_t i = 0; i < job.count; ++i) {
     const Place& at = job.places[i];
-    results[i] = job.out + ((at.image * w.y.out + at.y) * w.x.out + at.x) * filters;
+    results[i] = job.out + ((at.image * w.y.out + at.y) * w.x.out + at.x) * job.conv.out_pitch();
   }
   HWY_ALIGN float windows[kChannels * 9 * kPixels];
   HWY_ALIGN float sums[kFilters * kPixels];

@@ -1,5 +1,6 @@
 #include "ops/conv_method.h"
 
+#include <array>
 #include <bit>
 
 #include "kernels/conv.h"
@@ -28,8 +29,9 @@ ConvMethod ConvMethod::named(const std::string& name, const Dims& filters, int64
     return {name, product(filters)};
   }
   if (const int64_t patch = ConvMethod{name, 0}.patch()) {
-    require(groups == 1 && filters[2] == 3 && filters[3] == 3, name, " takes plain 3x3 filters");
-    return {name, kernels::Winograd::packed_floats(patch, filters[1], filters[0])};
+    require(filters[2] == 3 && filters[3] == 3, name, " takes 3x3 filters");
+    return {name, product(std::array{groups, kernels::Winograd::packed_floats(
+                                                 patch, filters[1], filters[0] / groups)})};
   }
   require(name == "direct", "there is no method ", name);
   // Prefetching runs up to a panel ahead of the last one.
@@ -63,8 +65,9 @@ ConvMethod ConvMethod::choose(const Dims& filters, const Dims& stride, const Dim
     name = "depthwise";
   } else if (has_narrow_groups(filters, groups)) {
     name = "grouped";
-  } else if (groups == 1 && size == Dims{3, 3} && stride == ones && dilation == ones &&
-             std::min(filters[0], filters[1]) >= 16 && pixels >= (repacks ? 144 : 36)) {
+  } else if ((groups == 1 || !repacks) && size == Dims{3, 3} && stride == ones &&
+             dilation == ones && std::min(filters[0] / groups, filters[1]) >= 16 &&
+             pixels >= (repacks ? 144 : 36)) {
     // The larger squares need four times the weights, which a small image cannot pay for.
     name = pixels >= (repacks ? 400 : 144) ? "winograd4" : "winograd2";
   } else if (repacks && groups == 1 && pixels <= 8 * filters[0]) {

@@ -77,11 +77,10 @@ std::vector<Use> within(std::vector<Use> uses, int64_t least, int64_t most_bytes
 
 /// A decoder's steps could not use them, and a matrix unit is faster. The product with a vocabulary
 /// gains too little for its size.
-std::vector<Use> uses_for_panels(const Graph& graph) {
+std::vector<Use> uses_for_panels(const Graph& graph, std::vector<Use> uses) {
   const auto appends = [](const Node& node) { return node.op == "append"; };
   if (kernels::instructions().tiles != nullptr || std::ranges::any_of(graph.nodes(), appends))
     return {};
-  std::vector<Use> uses = plain_uses(graph);
   std::erase_if(uses, [&](const Use& use) {
     const Node& node = *use.node;
     const bool has_rows = (!use.rows().constant() && !use.is_input_major()) ||
@@ -95,8 +94,7 @@ std::vector<Use> uses_for_panels(const Graph& graph) {
 }
 
 /// Fewer rows read the weights in order as they are, and more pay for packing them in each call.
-std::vector<Use> uses_for_transposes(const Graph& graph, std::span<const Use> in_panels) {
-  std::vector<Use> uses = plain_uses(graph);
+std::vector<Use> uses_for_transposes(std::vector<Use> uses, std::span<const Use> in_panels) {
   std::erase_if(uses, [&](const Use& use) {
     const int64_t rows = use.rows().constant().value_or(4);
     return !use.is_input_major() || use.count() < (64 << 10) || rows < 4 || rows > 256 ||
@@ -114,8 +112,9 @@ Value* add_before(Graph& graph, const Node& user, const char* op, const Argument
 }  // namespace
 
 std::vector<size_t> inputs_to_lay_out(const Graph& graph) {
-  std::vector<Use> uses = uses_for_panels(graph);
-  std::ranges::copy(uses_for_transposes(graph, uses), std::back_inserter(uses));
+  const std::vector<Use> plain = plain_uses(graph);
+  std::vector<Use> uses = uses_for_panels(graph, plain);
+  std::ranges::copy(uses_for_transposes(plain, uses), std::back_inserter(uses));
   std::vector<size_t> inputs;
   for (size_t i = 0; i < graph.inputs().size(); ++i) {
     if (std::ranges::count(uses, graph.inputs()[i].value, &Use::parameter) > 0) inputs.push_back(i);
@@ -123,9 +122,11 @@ std::vector<size_t> inputs_to_lay_out(const Graph& graph) {
   return inputs;
 }
 
-void lay_out_weights(Graph& graph, Fusions& fusions) {
-  const std::vector<Use> in_panels = uses_for_panels(graph);
-  const std::vector<Use> transposed = uses_for_transposes(graph, in_panels);
+void lay_out_weights(Graph& graph, Fusions& fusions, Layouts layouts) {
+  const std::vector<Use> plain = plain_uses(graph);
+  const std::vector<Use> in_panels =
+      layouts == Layouts::all ? uses_for_panels(graph, plain) : std::vector<Use>();
+  const std::vector<Use> transposed = uses_for_transposes(plain, in_panels);
   for (Node* node : graph.snapshot()) {
     if (node->op != "linear") continue;
     std::vector<Value*> weights = (*node)["weights"].values();

@@ -126,6 +126,17 @@ class ChangeWatcher {
       std::memcpy(&word, address, sizeof(word));
       if (word != expected) return false;
     }
+    // A large model's last call has pushed all these out of the caches. Asked for one by one, they
+    // would wait for each other.
+    for (const auto& each : tensors_) {
+      const auto* fields = reinterpret_cast<const char*>(each.first->unsafeGetTensorImpl());
+      for (size_t at = 0; at < sizeof(c10::TensorImpl); at += 64) __builtin_prefetch(fields + at);
+    }
+    for (const auto& each : tensors_) {
+      const c10::TensorImpl& tensor = *each.first->unsafeGetTensorImpl();
+      __builtin_prefetch(tensor.autograd_meta());
+      __builtin_prefetch(tensor.unsafe_storage().unsafeGetStorageImpl(), 1);
+    }
     return keys_ == thread_keys() && std::ranges::all_of(tensors_, [](const auto& each) {
              return is_unchanged(*each.first, each.second);
            });

@@ -111,20 +111,23 @@ void pack_filters(Planning& p, const Node& node) {
     return pack_for_pairs(p, node, filters, groups, out.address);
   filters = p.converted(ArithmeticArgument(node).operand(p, filters), DType::f32);
   const auto cycles = static_cast<double>(method.packed_floats);
-  const int64_t count = filters.sizes[0];
+  const int64_t count = filters.sizes[0] / groups;
   const int64_t channels = filters.sizes[1];
   if (method.slides()) return p.copy(filters, out.view(Layout::dense(filters.sizes, taps_first())));
   if (const int64_t patch = method.patch()) {
     return p.emit(
-        [=, in = SmallFilters(p, node, filters), to = out.address](const Call& call) {
-          kernels::Winograd::pack(patch, in.of(call), channels, count, call.at<float>(to),
-                                  call.team);
+        [=, in = SmallFilters(p, node, filters), to = out.address,
+         floats = out.count() / groups](const Call& call) {
+          for (int64_t group = 0; group < groups; ++group) {
+            kernels::Winograd::pack(patch, in.of(call).from(group * count), channels, count,
+                                    call.at<float>(to, group * floats), call.team);
+          }
         },
         cycles);
   }
   require(method.name == "direct", method.name, " packs nothing");
   p.emit(
-      [groups, cols = count / groups, depth = channels * filters.sizes[2] * filters.sizes[3],
+      [groups, cols = count, depth = channels * filters.sizes[2] * filters.sizes[3],
        in = p.dense(filters, channels_last()).address, to = out.address](const Call& call) {
         for (int64_t group = 0; group < groups; ++group) {
           kernels::pack_matrix({call.at<float>(in, group * cols * depth), 1, depth}, depth, cols,
@@ -214,7 +217,10 @@ void plan_packed(Planning& p, const Node& node, const ConvSizes& sizes, const Te
            kernels::depthwise(w, in, weights, to, finish, call.team, group);
          });
   } else if (const int64_t patch = sizes.method.patch()) {
-    const kernels::Winograd winograd{w, sizes.filters[0], patch};
+    const kernels::Winograd winograd{{w.batch, sizes.filters[1], w.y, w.x},
+                                     sizes.filters[0] / sizes.groups,
+                                     patch,
+                                     sizes.groups};
     const SmallFilters raw(p, node, p.read(node["filters"]).expect_real(4));
     const Address workspace =
         p.allocate(DType::f32, Layout::contiguous({winograd.workspace_floats()})).address;

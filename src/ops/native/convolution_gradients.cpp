@@ -85,8 +85,8 @@ void filter_gradient(Planning& p, const Node& node) {
   const ConvMethod method = ConvMethod::named(node["method"].text(), sizes, patches.groups);
   method.check(patches.window);
   const kernels::Winograd winograd{patches.window, patches.filters, method.patch()};
-  const bool transforms =
-      winograd.patch > 0 && !(ArithmeticArgument(node).is_bf16() && method.yields_to_pairs());
+  const bool transforms = winograd.patch > 0 && patches.groups == 1 &&
+                          !(ArithmeticArgument(node).is_bf16() && method.yields_to_pairs());
   const Address workspace = allocate_floats(
       p,
       std::max(patches.workspace_floats(), transforms ? winograd.gradient_workspace_floats() : 0));

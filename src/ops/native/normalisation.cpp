@@ -2,8 +2,8 @@
 #include <algorithm>
 #include <array>
 
+#include "kernels/channel_sums.h"
 #include "kernels/norm.h"
-#include "kernels/norm_gradients.h"
 #include "kernels/softmax.h"
 #include "ops/definitions.h"
 #include "ops/native/padding.h"
@@ -87,6 +87,52 @@ void moments(Planning& p, const Node& node) {
       static_cast<double>(in.x.count()) / 2);
 }
 
+/// group_affine(x, weight, bias, groups, epsilon): the means, scales and shifts that make the
+/// group norm of `x` (x - mean) * scale + shift. So that can join a chain, and keep its layout.
+void group_affine(Planning& p, const Node& node) {
+  const Tensor given = p.read(node["x"]).expect_real();
+  const int64_t groups = p.integer(node["groups"]);
+  require(
+      given.rank() >= 2 && groups > 0 && given.sizes[1] % groups == 0 && node.results.size() == 3,
+      "cannot normalise ", given.sizes, " in ", groups, " groups");
+  const int64_t channels = given.sizes[1];
+  const int64_t pixels = product(std::span(given.sizes).subspan(2));
+  const bool has_planes = given.strides[1] != 1 || pixels == 1 || channels == 1;
+  Dims order = natural_order(given.rank());
+  if (!has_planes) std::rotate(order.begin() + 1, order.begin() + 2, order.end());
+  const Tensor x = p.converted(given, DType::f32, order);
+  const auto vector = [&](const char* name) {
+    return node[name].none()
+               ? Address()
+               : p.contiguous(p.read(node[name]).expect(DType::f32, Dims{channels})).address;
+  };
+  Dims each_channel(x.rank(), 1);
+  std::copy_n(x.sizes.begin(), 2, each_channel.begin());
+  const auto result = [&](size_t i) {
+    return p.result(node.results[i]).expect(DType::f32, each_channel).address;
+  };
+  const std::array out{result(0), result(1), result(2)};
+  if (x.count() == 0) return;
+  const kernels::GroupAffine norm{
+      x.sizes[0], {pixels, channels}, groups, node["epsilon"].real(), has_planes};
+  p.emit(
+      [=, weight = vector("weight"), bias = vector("bias"),
+       workspace = p.allocate(DType::f32, Layout::contiguous({norm.workspace_floats()})).address](
+          const Call& call) {
+        norm.run(call.at<float>(x.address), call.at<float>(weight), call.at<float>(bias),
+                 call.at<float>(workspace),
+                 {call.at<float>(out[0]), call.at<float>(out[1]), call.at<float>(out[2])},
+                 call.team);
+      },
+      static_cast<double>(x.count()) / 2);
+}
+
+Types group_affine_results(const ArgumentView& a) {
+  Shape sizes = a.sizes("x");
+  for (size_t i = 2; i < sizes.size(); ++i) sizes[i] = 1;
+  return Types(3, {DType::f32, sizes});
+}
+
 Types norm_results(const ArgumentView& a) {
   const Shape& x = a.sizes("x");
   const Type each_row{DType::f32, with_size(x, std::ssize(x) - 1, 1)};
@@ -96,18 +142,22 @@ Types norm_results(const ArgumentView& a) {
 }  // namespace
 
 Definitions normalisation() {
-  return {{.schema = "norm(Real x, Real? addend, Real? weight, Real? bias, number epsilon, bool "
-                     "centre, [Tensor spans], [str rounding])",
-           .plan = norm,
-           .results = norm_results,
-           .first_inner_dim = last_dim,
-           .has_weights = true,
-           .writes_half = true},
-          {.schema = "softmax(Tensor x, str kind)",
-           .plan = softmax,
-           .results = like_x,
-           .first_inner_dim = last_dim},
-          {.schema = "moments(Tensor x)", .plan = moments, .results = two_by_column}};
+  return {
+      {.schema = "norm(Real x, Real? addend, Real? weight, Real? bias, number epsilon, bool "
+                 "centre, [Tensor spans], [str rounding])",
+       .plan = norm,
+       .results = norm_results,
+       .first_inner_dim = last_dim,
+       .has_weights = true,
+       .writes_half = true},
+      {.schema = "softmax(Tensor x, str kind)",
+       .plan = softmax,
+       .results = like_x,
+       .first_inner_dim = last_dim},
+      {.schema = "group_affine(Real x, Tensor? weight, Tensor? bias, int groups, number epsilon)",
+       .plan = group_affine,
+       .results = group_affine_results},
+      {.schema = "moments(Tensor x)", .plan = moments, .results = two_by_column}};
 }
 
 }  // namespace strop::ops

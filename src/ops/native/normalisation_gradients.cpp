@@ -1,4 +1,5 @@
 // The gradients of the ops of normalisation.cpp.
+#include "kernels/channel_sums.h"
 #include "kernels/norm_gradients.h"
 #include "kernels/softmax.h"
 #include "ops/definitions.h"

@@ -84,7 +84,7 @@ Value* image_gradient(Lowering& l, Value* grad, Value* filters, const Geometry& 
     return convolve(l, grad, turned, g, sizes);
   Geometry back = g;
   for (Expr& padding : back.padding) padding = 2 - padding;
-  if (method.patch() == 0 || std::ranges::min(constants(back.padding)) < 0 ||
+  if (method.patch() == 0 || g.groups > 1 || std::ranges::min(constants(back.padding)) < 0 ||
       back.method(l, turned->sizes(), sizes).patch() == 0)
     return l.add("conv_image_gradient", g.after({{"grad", grad}, {"filters", filters}}), DType::f32,
                  sizes);

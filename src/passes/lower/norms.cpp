@@ -109,6 +109,14 @@ Value* per_channel(Lowering& l, Value* vector, const Value* x) {
 }
 
 Results normalise_groups(Lowering& l, Value* x, const Expr& groups) {
+  if (l.purpose == Purpose::inference && !l.wants(1) && !l.wants(2)) {
+    const auto affine = l.make_all("group_affine", {{"x", x},
+                                                    {"weight", l.parameter("weight")},
+                                                    {"bias", l.parameter("bias")},
+                                                    {"groups", groups},
+                                                    {"epsilon", Expr::real(l["eps"].real())}});
+    return l.call("add", {l.call("mul", {l.call("sub", {x, affine[0]}), affine[1]}), affine[2]});
+  }
   auto results = norm(l, group_rows(l, x, groups), nullptr, nullptr, l["eps"].real(), true);
   Value*& y = results[0];
   y = l.reshape(y, x->sizes());

@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "kernels/attention_gradient.h"
+#include "kernels/channel_sums.h"
 #include "kernels/norm.h"
 #include "kernels/norm_gradients.h"
 #include "kernels/patches.h"

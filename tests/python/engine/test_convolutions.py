@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import strop
-from oracle import check, check_call
+from oracle import assert_same, check, check_call
 
 
 def layer(inputs, outputs, size=1, stride=1, groups=1, activation=nn.ReLU6):
@@ -91,7 +91,49 @@ def test_linear_layers_read_panels_that_follow_the_weights(unit, instructions):
     report = strop.explain(model)
     assert report.fusions.get("packed_weight") == (None if unit == "twin" else 4)
     assert report.weight_bytes < 1.2 * 4 * 2 * 300 * 500
-    alias = torch.from_dlpack(model[2].weight.detach())
-    for change in (model[0].weight.data.mul_, alias.mul_):
-        change(2)
-        check_call(model, torch.randn(40, 300))
+    model[0].weight.data.mul_(2)
+    check_call(model, torch.randn(40, 300))
+
+
+@pytest.mark.parametrize("lend", [torch.Tensor.detach, torch.utils.dlpack.to_dlpack])
+@pytest.mark.parametrize("calls_before", [0, 1])
+def test_a_linear_layer_sees_each_write_through_dlpack(lend, calls_before, instructions):
+    instructions("widening")
+    model, x = strop.compile(nn.Linear(600, 500)), torch.randn(40, 600)
+    for _ in range(calls_before):
+        model(x)
+    alias = torch.from_dlpack(lend(model.weight))
+    for row in (7, 8, 9):
+        assert_same(model(x), F.linear(x, alias, model.bias))
+        alias[row, 5] = 9
+    assert steps(model, x) == ["linear"]
+    assert bool(strop.explain(model).weight_bytes) == bool(calls_before)
+    del alias
+    check_call(model, x)
+    assert strop.explain(model).weight_bytes > 0
+
+
+@pytest.mark.parametrize("side", [7, 14, 40])
+@pytest.mark.parametrize("width", [16, 24, 72])
+def test_wide_groups_use_winograds_method_and_stay_apart(side, width):
+    model = strop.compile(layer(3 * width, 3 * width, 3, groups=3, activation=nn.SiLU).eval())
+    x = torch.randn(2, 3 * width, side, side)
+    x[0, width], x[1, 0, 3, 3] = 1e12 * x[0, width], torch.nan
+    expected = model[2](model[1](F.conv2d(x, model[0].weight, model[0].bias, 1, 1, 1, 3)))
+    for own, exact in zip(model(x).chunk(3, 1), expected.chunk(3, 1), strict=True):
+        assert_same(own, exact)
+    assert "winograd" in str(strop.explain(model).programs)
+    turned = nn.ConvTranspose2d(2 * width, 2 * width, 3, padding=1, groups=2)
+    check(turned, torch.randn(1, 2 * width, side, side))
+
+
+@pytest.mark.parametrize("groups", [1, 4, 20])
+def test_a_group_norm_keeps_the_channels_innermost(groups):
+    norm = nn.GroupNorm(groups, 20)
+    for tensor in norm.parameters():
+        tensor.data.normal_()
+    model = strop.compile(nn.Sequential(nn.Conv2d(8, 20, 1), norm, nn.SiLU(), nn.Conv2d(20, 8, 1)))
+    for batch, side in ((1, 30), (3, 5)):
+        x = torch.randn(batch, 8, side, side).contiguous(memory_format=torch.channels_last)
+        check_call(model, x)
+        assert steps(model, x)[:4] == ["conv", "group_affine", "map", "conv"]

@@ -48,6 +48,7 @@ REDUCTIONS = {
     "spelled out": spelled_out,
     "rms_norm": lambda x: F.rms_norm(x, x.shape[-1:], eps=1e-6),
     "group_norm": lambda x: F.group_norm(x, 2),
+    "group_norm_of_pixels": lambda x: F.group_norm(x.mT, 7),
     "batch_norm": batch_norm,
     "instance_norm": lambda x: batch_norm(x[:1]),
     "avg_pool": lambda x: F.avg_pool2d(x, 3),
