@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <cstring>
+#include <set>
 
 #include "distributed/internals.h"
 
@@ -190,6 +191,7 @@ class Saving {
     }
     for (const std::string& text : group_.all_gather(kSaving, packed(extents_)))
       ranks_.push_back(unpacked<Extent>(text));
+    drop_duplicates();
     check_cover(names);
     for (size_t i = 0; group_.rank() == 0 && i < stored.size(); ++i) {
       if (sliced.contains(header_.entries[i].name)) continue;
@@ -242,6 +244,17 @@ class Saving {
   }
 
  private:
+  /// Of the replicas of a slice, the first is written.
+  void drop_duplicates() {
+    for (size_t i = 0; i < extents_.size(); ++i) {
+      std::set<std::pair<int64_t, int64_t>> seen;
+      for (std::vector<Extent>& rank : ranks_) {
+        if (!seen.emplace(rank[i].begin, rank[i].bytes).second) rank[i].bytes = 0;
+      }
+    }
+    extents_ = ranks_[group_.rank()];
+  }
+
   void check_cover(const std::vector<std::string>& names) const {
     for (size_t i = 0; i < names.size(); ++i) {
       int64_t end = 0;

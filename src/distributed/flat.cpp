@@ -29,30 +29,30 @@ Flat::Flat(Group& group, const std::vector<const Parameter*>& parameters, c10::D
 Flat::Flat(Group& group, const std::vector<const Parameter*>& parameters, c10::Device device,
            const Dims& offsets)
     : group_(group),
-      shard_(at::zeros({ceil_div(offsets.back(), group.size())},
+      shard_(at::zeros({ceil_div(offsets.back(), group.shards())},
                        at::dtype(parameters[0]->tensor.scalar_type()).device(device))),
-      gathered_(shard_.numel() * group.size(), parameters[0]->compute, device) {
+      gathered_(shard_.numel() * group.shards(), parameters[0]->compute, device) {
   for (size_t i = 0; i < parameters.size(); ++i)
-    members_.emplace_back(*parameters[i], offsets[i], group.rank(), shard_, gathered_.tensor());
+    members_.emplace_back(*parameters[i], offsets[i], group.shard(), shard_, gathered_.tensor());
   gathered_.release_memory();
 }
 
-at::Tensor Flat::part(int rank) const {
-  return gathered_.tensor().narrow(0, rank * shard_.numel(), shard_.numel());
+at::Tensor Flat::part(int shard) const {
+  return gathered_.tensor().narrow(0, shard * shard_.numel(), shard_.numel());
 }
 
 bool Flat::is_as_sent() const {
-  const at::Tensor sent = part(group_.rank());
+  const at::Tensor sent = part(group_.shard());
   return has_same_bytes(sent, shard_.to(sent.dtype()));
 }
 
 void Flat::start_gather() {
   finish_gather();
   gathered_.take_memory();
-  const at::Tensor own = part(group_.rank()).copy_(shard_);
+  const at::Tensor own = part(group_.shard()).copy_(shard_);
   std::vector<Message> messages;
-  for (const int peer : group_.peers()) {
-    messages.push_back(Message::from(peer, part(peer)));
+  for (const int peer : group_.shard_peers()) {
+    messages.push_back(Message::from(peer, part(group_.shard_of(peer))));
     messages.push_back(Message::to(peer, own));
   }
   gather_ = group_.start(str(current_pass::id() < 0 ? "a call" : "backward()", " that gathers '",
@@ -80,7 +80,7 @@ void scatter(Group& group, const std::string& what, const std::vector<Member*>& 
     }
     member.slice().view(-1).copy_(member.own().of(wholes[i]));
     for (const int peer : group.peers())
-      messages.push_back(Message::to(peer, member.range_of(peer).of(wholes[i])));
+      messages.push_back(Message::to(peer, member.range_of(group.shard_of(peer)).of(wholes[i])));
   }
   group.exchange(about(what, members), messages);
 }
@@ -92,8 +92,8 @@ std::vector<at::Tensor> gather(Group& group, const std::string& what,
   for (const Member* member : members) {
     const at::Tensor& whole = wholes.emplace_back(member->slice().new_empty(member->sizes()));
     member->own().of(whole).copy_(member->slice().view(-1));
-    for (const int peer : group.peers()) {
-      messages.push_back(Message::from(peer, member->range_of(peer).of(whole)));
+    for (const int peer : group.shard_peers()) {
+      messages.push_back(Message::from(peer, member->range_of(group.shard_of(peer)).of(whole)));
       messages.push_back(Message::to(peer, member->slice()));
     }
   }

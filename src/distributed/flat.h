@@ -6,7 +6,8 @@
 
 namespace strop::distributed {
 
-/// A unit's parameters of one type, in one padded buffer of which each rank keeps an equal part.
+/// A unit's parameters of one type, in one padded buffer of which each rank of a replica keeps an
+/// equal part.
 class Flat {
  public:
   Flat(Group& group, const std::vector<const Parameter*>& parameters, c10::Device device);
@@ -28,7 +29,7 @@ class Flat {
   Flat(Group& group, const std::vector<const Parameter*>& parameters, c10::Device device,
        const Dims& offsets);
 
-  at::Tensor part(int rank) const;
+  at::Tensor part(int shard) const;
 
   Group& group_;
   at::Tensor shard_;

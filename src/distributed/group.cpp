@@ -3,34 +3,21 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/linalg_vector_norm.h>
 #include <ATen/ops/stack.h>
-#include <unistd.h>
+#include <ATen/ops/zeros.h>
 
-#include <array>
 #include <cmath>
 #include <cstring>
-#include <deque>
 #include <map>
 #include <mutex>
 
 #include "distributed/internals.h"
 #include "distributed/launch.h"
+#include "distributed/link.h"
 
 namespace strop::distributed {
 namespace {
 
 constexpr const char* kEnd = "the end of its program";
-
-struct Notice {
-  uint64_t hash;  // Of all of `what`.
-  int64_t number;
-  std::array<char, 112> what;
-};
-
-uint64_t hash_of(std::string_view text) {
-  uint64_t hash = 0xcbf29ce484222325U;
-  for (const char letter : text) hash = (hash ^ static_cast<uint8_t>(letter)) * 0x100000001b3U;
-  return hash;
-}
 
 at::Tensor bytes_of(std::string_view text) {
   at::Tensor bytes = at::empty({std::ssize(text)}, at::dtype(at::kByte));
@@ -51,136 +38,6 @@ at::Tensor plain(const at::Tensor& tensor) {
 std::string with_type(const std::string& what, const at::Tensor& tensor) {
   return strop::str(what, " of ", tensor.scalar_type(), tensor.sizes());
 }
-
-}  // namespace
-
-/// One call of a group, on this rank.
-struct Round {
-  const Notice& notice(int rank) const {
-    return static_cast<const Notice*>(notices.const_data_ptr())[rank];
-  }
-
-  std::string what;
-  double timeout_s;
-  at::Tensor notices;  // A row for each rank.
-  std::vector<Transport::Work> notice_works;
-  std::vector<Transport::Work> works;
-};
-
-/// What all the groups over one transport share, so that their calls fall into one order.
-class Link {
- public:
-  explicit Link(std::unique_ptr<Transport> transport) : transport_(std::move(transport)) {}
-
-  const Transport& transport() const { return *transport_; }
-
-  std::string failure() {
-    const std::scoped_lock lock(mutex_);
-    return failure_;
-  }
-
-  std::shared_ptr<Round> start(const std::string& what, int64_t number, double timeout_s,
-                               const std::vector<Message>& messages, const at::Tensor& summed) {
-    const std::scoped_lock lock(mutex_);
-    const Unobserved unobserved;
-    require(getpid() == process_, "a process that a rank has forked cannot take part in ", what);
-    if (!failure_.empty()) throw RankError(failure_);
-    const int own = transport_->rank();
-    auto round = std::make_shared<Round>(what, timeout_s);
-    round->notices = at::empty({transport_->size(), sizeof(Notice)}, at::dtype(at::kByte));
-    Notice notice{hash_of(what), number, {}};
-    // The text ends at the first letter that is not ASCII, and so never inside one.
-    for (size_t i = 0; i < std::min(what.size(), notice.what.size() - 1); ++i)
-      notice.what[i] = static_cast<uint8_t>(what[i]) < 128 ? what[i] : '\0';
-    static_cast<Notice*>(round->notices.mutable_data_ptr())[own] = notice;
-    std::vector<Message> notices;
-    for (int rank = 0; rank < transport_->size(); ++rank) {
-      if (rank == own) continue;
-      notices.push_back(Message::from(rank, round->notices[rank]));
-      notices.push_back(Message::to(rank, round->notices[own]));
-    }
-    unfinished_.push_back(round);
-    try {
-      transport_->start(notices, 0, round->notice_works);
-      transport_->start(messages, notice.hash + ++count_, round->works);
-      if (summed.defined())
-        round->works.push_back(transport_->start_sum(summed, milliseconds_of(timeout_s)));
-    } catch (const Error& error) {
-      end(str(what, ": ", error.what()));
-    } catch (const std::exception& error) {
-      const auto& works = round->works.empty() ? round->notice_works : round->works;
-      lose(*round, works.empty() ? -1 : works.back().peer, error);
-    }
-    return round;
-  }
-
-  /// Earlier rounds' notices are read first: the first disagreement is the one that explains.
-  void wait(const std::shared_ptr<Round>& round) {
-    const std::scoped_lock lock(mutex_);
-    if (!failure_.empty()) throw RankError(failure_);
-    for (const auto& earlier : unfinished_) {
-      if (!earlier->notice_works.empty()) {
-        wait(*earlier, earlier->notice_works);
-        compare(*earlier);
-      }
-      if (earlier == round) break;
-    }
-    wait(*round, round->works);
-    std::erase(unfinished_, round);
-  }
-
- private:
-  void wait(const Round& round, std::vector<Transport::Work>& works) {
-    const auto deadline = std::chrono::steady_clock::now() + milliseconds_of(round.timeout_s);
-    for (const Transport::Work& work : works) {
-      const auto left = deadline - std::chrono::steady_clock::now();
-      try {
-        work.wait(std::max(std::chrono::ceil<Milliseconds>(left), Milliseconds(1)));
-      } catch (const std::exception& error) {
-        if (std::chrono::steady_clock::now() < deadline) lose(round, work.peer, error);
-        end(str("rank ", transport_->rank(), " waited ", round.timeout_s, " s for ",
-                name_of(work.peer), " in ", round.what,
-                ", which every rank must take part in: that rank is stuck, has skipped it, or "
-                "needs a longer timeout"));
-      }
-    }
-    works.clear();
-  }
-
-  void compare(const Round& round) {
-    const int own = transport_->rank();
-    for (int rank = 0; rank < transport_->size(); ++rank) {
-      if (round.notice(rank).hash == round.notice(own).hash) continue;
-      end(str("rank ", own, " is at ", round.what, ", but rank ", rank, " is at ",
-              round.notice(rank).what.data(),
-              ": every rank must take part in each of these, in the same order"));
-    }
-  }
-
-  static std::string name_of(int peer) { return peer < 0 ? "another rank" : str("rank ", peer); }
-
-  [[noreturn]] void lose(const Round& round, int peer, const std::exception& error) {
-    const std::string_view cause = error.what();
-    end(str("rank ", transport_->rank(), " lost ", name_of(peer), " in ", round.what,
-            ", which every rank must take part in: that rank has died, ended or given up (",
-            cause.substr(0, std::min(cause.find('\n'), cause.find(". "))), ")"));
-  }
-
-  [[noreturn]] void end(std::string reason) {
-    failure_ = std::move(reason);
-    throw RankError(failure_);
-  }
-
-  std::unique_ptr<Transport> transport_;
-  pid_t process_ = getpid();
-  std::mutex mutex_;
-  uint64_t count_ = 0;
-  // The transport may write to their tensors at any time, so after a failure they stay for good.
-  std::deque<std::shared_ptr<Round>> unfinished_;
-  std::string failure_;
-};
-
-namespace {
 
 /// Never destroyed: ranks must count their rounds alike, whenever each lets go of its groups.
 std::shared_ptr<Link> link_for(const std::string& name,
@@ -208,7 +65,10 @@ void Exchange::wait() {
 Group::Group() = default;
 
 Group::Group(std::shared_ptr<Link> link, double timeout_s)
-    : rank_(link->transport().rank()), size_(link->transport().size()), timeout_s_(timeout_s) {
+    : rank_(link->transport().rank()),
+      size_(link->transport().size()),
+      shards_(size_),
+      timeout_s_(timeout_s) {
   if (size_ > 1) link_ = std::move(link);
 }
 
@@ -235,6 +95,46 @@ std::vector<int> Group::peers() const {
   return ranks;
 }
 
+void Group::set_mesh(int replicas, int shards) {
+  require(replicas > 0 && shards > 0 && int64_t{replicas} * shards == size_,
+          "device_mesh must be (replicas, shards), whose product is the number of ranks: (",
+          replicas, ", ", shards, ") does not make ", size_);
+  shards_ = shards;
+}
+
+std::vector<int> Group::shard_peers() const {
+  std::vector<int> ranks = peers();
+  std::erase_if(ranks, [&](int rank) { return replica_of(rank) != replica(); });
+  return ranks;
+}
+
+std::vector<int> Group::replica_peers() const {
+  std::vector<int> ranks = peers();
+  std::erase_if(ranks, [&](int rank) { return shard_of(rank) != shard(); });
+  return ranks;
+}
+
+std::vector<int64_t> Group::sent_bytes() const {
+  return link_ ? link_->sent_bytes() : std::vector<int64_t>(1);
+}
+
+void Group::connect(const std::string& what, c10::Device device) {
+  const Unobserved unobserved;
+  start_sum(what, at::zeros({1}, at::dtype(at::kFloat).device(device))).wait();
+}
+
+Group::Asking::Asking(const Group& group, const Request& request) : link_(group.link_.get()) {
+  if (link_ != nullptr) link_->ask(request);
+}
+
+Group::Asking::~Asking() {
+  if (link_ != nullptr) link_->ask({});
+}
+
+Request Group::await_request(const std::string& what) {
+  return link_ ? link_->await_request(what, timeout_s_) : Request();
+}
+
 std::string Group::failure() const { return link_ ? link_->failure() : ""; }
 
 void Group::close() {
@@ -249,14 +149,14 @@ void Group::close() {
 Exchange Group::start(const std::string& what, const std::vector<Message>& messages) {
   Exchange exchange;
   exchange.link_ = link_;
-  if (link_) exchange.round_ = link_->start(what, 0, timeout_s_, messages, {});
+  if (link_) exchange.round_ = link_->start(what, {}, timeout_s_, messages, {});
   return exchange;
 }
 
 Exchange Group::start_sum(const std::string& what, const at::Tensor& tensor) {
   Exchange exchange;
   exchange.link_ = link_;
-  if (link_) exchange.round_ = link_->start(what, 0, timeout_s_, {}, tensor);
+  if (link_) exchange.round_ = link_->start(what, {}, timeout_s_, {}, tensor);
   return exchange;
 }
 
@@ -265,6 +165,7 @@ std::vector<int64_t> Group::tell(const std::string& what, int64_t number) {
   if (!link_) return numbers;
   const auto round = link_->start(what, number, timeout_s_, {}, {});
   link_->wait(round);
+  if (round->has_idle_rank()) return tell(what, number);
   for (const int peer : peers()) numbers[peer] = round->notice(peer).number;
   return numbers;
 }
@@ -370,7 +271,8 @@ at::Tensor total_norm(Group& group, const std::vector<at::Tensor>& slices,
   const auto norms_of = [&](const std::vector<at::Tensor>& tensors) {
     std::vector<at::Tensor> norms;
     norms.reserve(tensors.size());
-    for (const at::Tensor& tensor : tensors) {
+    for (const at::Tensor& given : tensors) {
+      const at::Tensor tensor = given.is_sparse() ? given.coalesce().values() : given;
       norms.push_back(tensor.numel() > 0 ? at::linalg_vector_norm(tensor, order).to(options)
                                          : at::empty({}, options).fill_(order < 0 ? INFINITY : 0));
     }
@@ -379,7 +281,7 @@ at::Tensor total_norm(Group& group, const std::vector<at::Tensor>& slices,
   std::vector<at::Tensor> norms = norms_of(whole);
   if (!slices.empty()) {
     const at::Tensor parts = group.all_gather("the norm of gradients", at::stack(norms_of(slices)));
-    for (const at::Tensor& column : parts.unbind(1))
+    for (const at::Tensor& column : parts.narrow(0, 0, group.shards()).unbind(1))
       norms.push_back(at::linalg_vector_norm(column, order));
   }
   return at::linalg_vector_norm(at::stack(norms), order);

@@ -12,7 +12,8 @@ Shards::Shards(std::shared_ptr<Group> group, const std::vector<Parameter>& param
       members_(parameters.size()),
       is_held_back_(parameters.size()) {
   const Unobserved unobserved;
-  std::string lines = str("keep_gathered=", keep_gathered, "\n");
+  std::string lines = str("keep_gathered=", keep_gathered, "\n", "a mesh of ", group_->replicas(),
+                          " x ", group_->shards(), "\n");
   std::vector<int> holders(parameters.size());
   for (const Unit& unit : units) {
     lines +=
@@ -42,6 +43,7 @@ Shards::Shards(std::shared_ptr<Group> group, const std::vector<Parameter>& param
     holding.needs.assign(needs.begin(), needs.end());
   }
   group_->require_same("setting up a model", lines);
+  group_->connect("setting up a model", device);
 }
 
 void Shards::fill(int parameter, const at::Tensor& whole) {
@@ -66,6 +68,7 @@ void Shards::fetch(int unit) {
   if (holding.is_current || holding.users > 0) return;
   for (const int i : holding.parameters) members_[i]->absorb();
   holding.has_memory = true;
+  const Group::Asking asking = ask({.kind = Request::Kind::gather, .unit = unit});
   for (Flat& flat : holding.flats) flat.start_gather();
   holding.is_current = true;
 }
@@ -75,11 +78,15 @@ void Shards::forget_if_stale(int unit) {
   Holding& holding = holdings_[unit];
   if (!holding.is_current || holding.users > 0 || holding.flats.empty()) return;
   for (const int i : holding.parameters) members_[i]->absorb();
-  const std::string fresh = "fresh";
-  const auto told = group_->all_gather(
-      str("a call that uses '", members_[holding.parameters[0]]->name(), "'"),
-      std::ranges::all_of(holding.flats, &Flat::is_as_sent) ? fresh : std::string());
-  holding.is_current = std::ranges::count(told, fresh) == std::ssize(told);
+  const Group::Asking asking = ask({.kind = Request::Kind::freshness, .unit = unit});
+  holding.is_current =
+      agree_on_freshness(unit, std::ranges::all_of(holding.flats, &Flat::is_as_sent));
+}
+
+bool Shards::agree_on_freshness(int unit, bool is_fresh) {
+  const std::string& name = members_[holdings_[unit].parameters[0]]->name();
+  return std::ranges::min(group_->tell(str("a call that uses '", name, "'"), is_fresh ? 1 : 0)) ==
+         1;
 }
 
 /// If it throws, nothing more is shown than before.

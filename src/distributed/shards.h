@@ -1,7 +1,5 @@
 #pragma once
 
-#include <optional>
-
 #include "distributed/flat.h"
 #include "distributed/reduction.h"
 #include "distributed/tape.h"
@@ -73,6 +71,8 @@ class Shards final : public DataParallel {
   // Units' memory.
   void fetch(int unit);
   void forget_if_stale(int unit);
+  /// Whether no rank has found it stale.
+  bool agree_on_freshness(int unit, bool is_fresh);
   void acquire(const std::vector<int>& units);
   void release(const std::vector<int>& units);
   void free(int unit);
@@ -84,10 +84,19 @@ class Shards final : public DataParallel {
   void step_in(Pass& pass);
   void step_out(Pass& pass);
   void take_gradient(int parameter, const at::Tensor& gradient);
+  /// Gives what each rank has told.
+  std::vector<std::string> begin_pass(bool is_outermost, bool is_sending, bool is_idle,
+                                      const std::string& stretches);
   void reduce(int unit, const std::vector<std::string>& senders);
-  void finish_reduction();
+  void advance_reductions();
+  void end_pass(bool is_sending);
   void finish(Pass& pass);
   void abandon(Pass& pass);
+
+  // For a `Join`, in shards_idle.cpp.
+  bool is_sharded() const override { return true; }
+  void stand_in(const Request& request) override;
+  void rejoin(int last, bool has_trained) override;
 
   bool keep_gathered_;
   std::deque<Holding> holdings_;
@@ -99,9 +108,9 @@ class Shards final : public DataParallel {
   int prefetched_ = -1;                        // For the call that is expected next.
   std::vector<std::shared_ptr<Pass>> passes_;  // A reentrant checkpoint nests them.
   int foreign_pass_ = -1;                      // One that has nothing to do with this model.
-  std::optional<Reduction> reduction_;
-  bool reduction_counts_ = false;
+  std::deque<Reduction> reductions_;           // The oldest first.
   std::vector<bool> is_held_back_;  // By parameter, on any rank, in the passes in progress.
+  std::vector<std::vector<std::string>> idle_passes_;  // What was `expected` in the others' passes.
 };
 
 }  // namespace strop::distributed

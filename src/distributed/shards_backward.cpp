@@ -38,18 +38,20 @@ Shards::Pass* Shards::pass_for(bool insists) {
     return nullptr;
   }
 
-  if (passes_.empty()) holds_back();  // It drops what `zero_grad` has cleared.
-  std::string told;
   for (const Member* member : members_) {
     require(!member->is_captured(), "autograd.grad cannot give the gradient of '", member->name(),
             "', which is sharded; call backward() and read its .grad");
-    told += member->will_get_gradient() || member->has_unsent() ? kYes : kNo;
   }
+  std::string own;
   for (const int64_t stretch : stretches)
-    told.append(reinterpret_cast<const char*>(&stretch), sizeof(stretch));
+    own.append(reinterpret_cast<const char*>(&stretch), sizeof(stretch));
   const auto pass = std::make_shared<Pass>(id, passes_.empty() ? sends : passes_[0]->sends);
-  pass->expected =
-      group_->all_gather(pass->sends ? "backward()" : "backward() in no_backward_sync", told);
+  {
+    const Group::Asking asking = ask({.kind = Request::Kind::pass,
+                                      .sends = pass->sends,
+                                      .depth = static_cast<int>(passes_.size())});
+    pass->expected = begin_pass(passes_.empty(), pass->sends, false, own);
+  }
   for (const std::string& text : pass->expected) {
     for (size_t at = members_.size(); at < text.size(); at += sizeof(int64_t)) {
       int64_t stretch = 0;
@@ -63,14 +65,28 @@ Shards::Pass* Shards::pass_for(bool insists) {
     for (const int unit : units) pass->last_step[unit] = pass->steps.size();
     pass->steps.emplace_back(*stretch, &units);
   }
-  for (int i = 0; !pass->sends && i < std::ssize(members_); ++i)
-    is_held_back_[i] = is_held_back_[i] || any_has(pass->expected, i);
 
   current_pass::listen_to_all(weak_from_this());
   follow_pass([this, pass] { finish(*pass); }, [this, pass] { abandon(*pass); });
   passes_.push_back(pass);
   record();
   return pass.get();
+}
+
+std::vector<std::string> Shards::begin_pass(bool is_outermost, bool is_sending, bool is_idle,
+                                            const std::string& stretches) {
+  if (is_outermost) {
+    note_pass(true);
+    holds_back();  // It drops what `zero_grad` has cleared.
+  }
+  std::string told;
+  for (const Member* member : members_)
+    told += (!is_idle && member->will_get_gradient()) || member->has_unsent() ? kYes : kNo;
+  std::vector<std::string> expected = group_->all_gather(
+      is_sending ? "backward()" : "backward() in no_backward_sync", told + stretches);
+  for (int i = 0; !is_sending && i < std::ssize(members_); ++i)
+    is_held_back_[i] = is_held_back_[i] || any_has(expected, i);
+  return expected;
 }
 
 /// Until just the units of this stretch are shown.
@@ -108,7 +124,12 @@ void Shards::step_out(Pass& pass) {
     if (is_done ||
         (!keep_gathered_ && !std::ranges::binary_search(*pass.steps[step + 1].second, unit)))
       free(unit);
-    if (is_done && pass.sends) reduce(unit, pass.expected);
+    if (!is_done || !pass.sends) continue;
+    const auto depth =
+        std::ranges::find(passes_, &pass, &std::shared_ptr<Pass>::get) - passes_.begin();
+    const Group::Asking asking =
+        ask({.kind = Request::Kind::gradients, .unit = unit, .depth = static_cast<int>(depth)});
+    reduce(unit, pass.expected);
   }
 }
 
@@ -119,7 +140,7 @@ void Shards::take_gradient(int parameter, const at::Tensor& gradient) {
   members_[parameter]->add_unsent(gradient);
 }
 
-/// One is under way at a time, so a rank has the whole gradients of two units at most.
+/// One is at each stage at a time, so a rank has the whole gradients of two units at most.
 void Shards::reduce(int unit, const std::vector<std::string>& senders) {
   std::vector<Reduction::Item> items;
   for (const int i : holdings_[unit].parameters) {
@@ -128,14 +149,13 @@ void Shards::reduce(int unit, const std::vector<std::string>& senders) {
     for (const std::string& rank : senders) item.senders.push_back(rank[i] == kYes);
   }
   if (items.empty()) return;
-  finish_reduction();
-  reduction_.emplace(*group_, std::move(items));
-  reduction_counts_ = true;
+  advance_reductions();
+  reductions_.emplace_back(*group_, std::move(items));
 }
 
-void Shards::finish_reduction() {
-  if (reduction_) reduction_->finish(reduction_counts_);
-  reduction_.reset();
+void Shards::advance_reductions() {
+  for (Reduction& reduction : reductions_) reduction.advance();
+  while (!reductions_.empty() && reductions_.front().is_done()) reductions_.pop_front();
 }
 
 void Shards::finish(Pass& pass) {
@@ -144,24 +164,30 @@ void Shards::finish(Pass& pass) {
     advance(pass, Tape::kNoStretch);
     if (passes_.size() > 1) return passes_.pop_back();
     for (int unit = 0; unit < std::ssize(holdings_); ++unit) free(unit);
-    if (pass.sends) {
-      // What was held back for units that this pass did not reach, and what came late.
-      std::string unsent;
-      for (const Member* member : members_) unsent += member->has_unsent() ? kYes : kNo;
-      if (unsent.find(kYes) == std::string::npos) unsent.clear();
-      std::vector<std::string> ranks = group_->all_gather("the end of backward()", unsent);
-      for (std::string& rank : ranks) rank.resize(members_.size(), kNo);
-      for (int unit = 0; unit < std::ssize(holdings_); ++unit) reduce(unit, ranks);
-    }
-    finish_reduction();
-    for (size_t i = 0; i < members_.size(); ++i) {
-      if (pass.sends) members_[i]->stop_holding_back();
-      if (is_held_back_[i]) members_[i]->hold_back();
-      is_held_back_[i] = false;
-    }
+    const Group::Asking asking = ask({.kind = Request::Kind::pass_end});
+    end_pass(pass.sends);
     passes_.clear();
   }
   for (Member* member : members_) member->run_hooks_if_added();
+}
+
+void Shards::end_pass(bool is_sending) {
+  if (is_sending) {
+    // What was held back for units that this pass did not reach, and what came late.
+    std::string unsent;
+    for (const Member* member : members_) unsent += member->has_unsent() ? kYes : kNo;
+    if (unsent.find(kYes) == std::string::npos) unsent.clear();
+    std::vector<std::string> ranks = group_->all_gather("the end of backward()", unsent);
+    for (std::string& rank : ranks) rank.resize(members_.size(), kNo);
+    for (int unit = 0; unit < std::ssize(holdings_); ++unit) reduce(unit, ranks);
+  }
+  while (!reductions_.empty()) advance_reductions();
+  for (size_t i = 0; i < members_.size(); ++i) {
+    if (is_sending) members_[i]->stop_holding_back();
+    if (is_held_back_[i]) members_[i]->hold_back();
+    is_held_back_[i] = false;
+  }
+  note_pass_end();
 }
 
 /// Without waiting, as it runs in a destructor. The gradients that were still to be sent are lost.
@@ -170,7 +196,7 @@ void Shards::abandon(Pass& pass) {
   pass.is_inside = false;
   record();
   std::erase_if(passes_, [&](const auto& each) { return each.get() == &pass; });
-  reduction_counts_ = false;
+  for (Reduction& reduction : reductions_) reduction.discard();
   for (size_t i = 0; i < members_.size(); ++i) {
     members_[i]->take_unsent();
     members_[i]->stop_holding_back();

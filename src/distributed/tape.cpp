@@ -8,13 +8,17 @@ void Tape::record(const std::vector<int>& units) {
   const Moment now = Moment::now();
   std::deque<Start>& starts = starts_[now.thread];
   if (!starts.empty() && starts.back().sequence == now.sequence) starts.pop_back();
-  starts.push_back({now.sequence, forgotten_ + std::ssize(stretches_)});
+  starts.push_back({now.sequence, length()});
   stretches_.push_back(&*sets_.insert(units).first);
   if (stretches_.size() > kMostStretches) {
     stretches_.pop_front();
     ++forgotten_;
   }
   while (starts.front().stretch < forgotten_) starts.pop_front();
+}
+
+void Tape::extend(int64_t length) {
+  while (this->length() < length) record({});
 }
 
 int64_t Tape::stretch_at(Moment moment) const {

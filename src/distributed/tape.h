@@ -21,6 +21,11 @@ class Tape {
   /// None for a stretch that is not remembered. The result lives as long as the tape.
   const std::vector<int>& units_in(int64_t stretch) const;
 
+  /// How many stretches there have been.
+  int64_t length() const { return forgotten_ + std::ssize(stretches_); }
+  /// Adds stretches without units, up to the length of another rank's tape.
+  void extend(int64_t length);
+
  private:
   struct Start {
     uint64_t sequence;

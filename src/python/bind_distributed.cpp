@@ -10,6 +10,7 @@
 #include "distributed/optimizer_check.h"
 #include "distributed/replicas.h"
 #include "distributed/shards.h"
+#include "distributed/uneven/join.h"
 #include "python/bindings.h"
 #include "python/exceptions.h"
 #include "python/transferring.h"
@@ -36,6 +37,10 @@ void bind_group(py::module_& module) {
       .def(py::init<const std::string&, const std::string&, double>())
       .def_property_readonly("rank", &Group::rank)
       .def_property_readonly("size", &Group::size)
+      .def_property_readonly("shard", &Group::shard)
+      .def_property_readonly("shards", &Group::shards)
+      .def("set_mesh", &Group::set_mesh)
+      .def("sent_bytes", &Group::sent_bytes, Waits())
       .def_property("timeout", &Group::timeout, &Group::set_timeout)
       .def("failure", &Group::failure, Waits())
       .def("close", &Group::close, Waits())
@@ -157,6 +162,8 @@ void bind_distributed(py::module_& module) {
   bind_loader_position(module);
   py::class_<DataParallel, std::shared_ptr<DataParallel>>(module, "DataParallel")
       .def_readwrite("sends", &DataParallel::sends)
+      .def_readwrite("buffers", &DataParallel::buffers)
+      .def("share_buffers", &DataParallel::share_buffers, Waits())
       .def("enter", &DataParallel::enter, Waits())
       .def("leave", &DataParallel::leave, Waits())
       .def("watch", &DataParallel::watch, Waits())
@@ -165,7 +172,23 @@ void bind_distributed(py::module_& module) {
       .def(py::init([](std::shared_ptr<Group> group, const Given& given) {
         const py::gil_scoped_release release;
         return std::make_shared<Replicas>(std::move(group), parameters_of(given));
-      }));
+      }))
+      .def("expect_sparse", &Replicas::expect_sparse);
+  py::class_<Join>(module, "Join")
+      .def(py::init<std::vector<std::shared_ptr<DataParallel>>>(), Waits())
+      .def("order", &Join::order, Waits())
+      .def("note_order_done", &Join::note_order_done, Waits())
+      .def("stand_in",
+           [](Join& self) -> py::object {
+             std::optional<std::string> order;
+             {
+               const py::gil_scoped_release release;
+               order = self.stand_in();
+             }
+             return order ? py::object(py::bytes(*order)) : py::none();
+           })
+      .def("finish", &Join::finish, Waits())
+      .def("close", &Join::close, Waits());
   py::enum_<Shards::Keep>(module, "Keep")
       .value("nothing", Shards::Keep::nothing)
       .value("own", Shards::Keep::own)

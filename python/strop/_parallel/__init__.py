@@ -1,10 +1,13 @@
 """Data parallelism: ranks, and models that are sharded or replicated over them."""
 
 from strop._parallel.data_parallel import (
+    Mesh,
     Slice,
+    broadcast_buffers,
     parallel_models,
     parallel_models_in,
     ranks_sharing,
+    set_mesh,
     slice_of,
 )
 from strop._parallel.gathering import gathered, listing_slices
@@ -21,20 +24,27 @@ from strop._parallel.process_group import (
     together,
 )
 from strop._parallel.sharding import Model, Units, parameter_names, set_up_model, shard, units_among
+from strop._parallel.sparse_gradients import accept_sparse_gradients, clip_values
+from strop._parallel.uneven_inputs import joining
 
 __all__ = [
     "Init",
+    "Mesh",
     "Model",
     "Precision",
     "RankError",
     "Slice",
     "Timeout",
     "Units",
+    "accept_sparse_gradients",
+    "broadcast_buffers",
     "check_optimizer",
+    "clip_values",
     "gathered",
     "initialise",
     "is_whole_state",
     "join_group",
+    "joining",
     "launch_ranks",
     "listing_slices",
     "parallel_models",
@@ -42,6 +52,7 @@ __all__ = [
     "parameter_names",
     "ranks_are_started",
     "ranks_sharing",
+    "set_mesh",
     "set_up_model",
     "shard",
     "slice_of",

@@ -3,12 +3,13 @@
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from strop import _private
 from strop._common.nested import mapped, tensors_in
@@ -17,7 +18,30 @@ from strop._compiler import CompiledCall
 from strop._native import native
 from strop._parallel.meta_init import is_blank
 from strop._parallel.precision import Precision
+from strop._parallel.sparse_gradients import accept_sparse_gradients, densify_for, sparse_tables
 from strop._private import CALL, outside_dynamo, set_eval_frame
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+Mesh: TypeAlias = "Sequence[int] | DeviceMesh | None"
+
+
+def set_mesh(group: native.Group, device_mesh: Mesh) -> None:
+    """Takes `(replicas, shards)`, or a `DeviceMesh` of that shape."""
+    if device_mesh is None:
+        return
+    shape: Any = device_mesh
+    if isinstance(ranks := getattr(device_mesh, "mesh", None), Tensor):
+        if ranks.flatten().tolist() != sorted(ranks.flatten().tolist()):
+            raise ValueError(f"device_mesh must have its ranks in order, unlike {ranks.tolist()}")
+        shape = (1, *ranks.shape) if ranks.ndim == 1 else tuple(ranks.shape)
+    if not isinstance(shape, Sequence) or [type(x) for x in shape] != [int, int]:
+        raise TypeError(f"device_mesh must be (replicas, shards), not {device_mesh!r}")
+    try:
+        group.set_mesh(*shape)
+    except native.Failure as error:
+        raise ValueError(str(error)) from None
 
 
 @dataclass(eq=False)
@@ -40,6 +64,11 @@ class DataParallel:
     def __post_init__(self) -> None:
         self.numbers = {id(parameter): i for i, parameter in enumerate(self.parameters)}
         parallel_models.add(self)
+        if isinstance(self.engine, native.Replicas) and (root := self.root()) is not None:
+            for table in sparse_tables(root):
+                self.engine.expect_sparse(self.numbers[id(table)])
+            accept_sparse_gradients()
+            _densify_before_steps()
 
     @property
     def shards(self) -> native.Shards | None:
@@ -71,6 +100,16 @@ class DataParallel:
 
 
 parallel_models: "weakref.WeakSet[DataParallel]" = weakref.WeakSet()
+
+
+@functools.cache
+def _densify_before_steps() -> None:
+    def densify(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        for parallel in parallel_models:
+            if isinstance(parallel.engine, native.Replicas):
+                densify_for(optimizer, parallel.numbers)
+
+    register_optimizer_step_pre_hook(torch.compiler.disable(densify))
 
 
 class Slice(NamedTuple):
@@ -116,6 +155,17 @@ def parallel_models_in(module: nn.Module) -> list[DataParallel]:
         x for each in module.modules() for x in vars(each).values() if isinstance(x, MethodOverride)
     )
     return list(dict.fromkeys(each.parallel for each in held))
+
+
+def broadcast_buffers(module: nn.Module) -> None:
+    """From now on, as in DDP, the ranks begin a call with the first one's buffers."""
+    for parallel in parallel_models_in(module):
+        if parallel.engine is not None:
+            parallel.engine.buffers = functools.partial(_buffers_of, parallel.root)
+
+
+def _buffers_of(root: "weakref.ref[nn.Module]") -> list[Tensor]:
+    return [] if (module := root()) is None else list(module.buffers())
 
 
 class MethodOverride:
@@ -200,6 +250,8 @@ class UnitCall(MethodOverride):
                 if is_outermost and (self.number == 0 or parallel.blank):
                     parallel.check()
                 if parallel.engine is not None and not parallel.wholly_pinned:
+                    if is_outermost and self.number == 0:
+                        parallel.engine.share_buffers()
                     parallel.engine.enter(self.number)
                     stack.callback(parallel.engine.leave, self.number)
                 parallel.depth += 1

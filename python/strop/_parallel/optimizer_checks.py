@@ -79,7 +79,7 @@ def check_optimizer(optimizer: optim.Optimizer) -> None:
     parameters = [p for group in optimizer.param_groups for p in group["params"]]
     mine = [s for s in parallel_models if s.engine and any(id(p) in s.numbers for p in parameters)]
     name = type(optimizer).__name__
-    if mine and isinstance(optimizer, optim.SparseAdam):
+    if any(s.shards for s in mine) and isinstance(optimizer, optim.SparseAdam):
         raise TypeError(f"{name} needs sparse gradients, and the ranks average them as dense ones")
     if not any(parallel.shards for parallel in mine):
         return

@@ -21,6 +21,7 @@ from strop._private.names import *
 from strop._private.portable import *
 from strop._private.single_batches import *
 from strop._private.state import *
+from strop._private.stepping import *
 from strop._private.tensors import *
 from strop._private.threads import *
 from strop._private.writes import *
