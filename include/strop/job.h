@@ -1,4 +1,4 @@
-// Trains a torch::nn::Module on several CPU ranks; see docs/distributed.md. Link to strop::torch.
+// Trains a torch::nn::Module on several CPU ranks; see docs/job.md. Link to strop::torch.
 // Errors are std::runtime_error.
 #pragma once
 
@@ -9,6 +9,7 @@
 #include <memory>
 #include <optional>
 #include <tuple>
+#include <utility>
 
 #include "strop/state.h"
 
@@ -23,6 +24,8 @@ struct ShardOptions {
   bool keep_gathered = false;  ///< From forward until backward.
   /// What float32 parameters are gathered as, and their gradients sent as.
   std::optional<c10::ScalarType> compute_dtype;
+  /// {replicas, shards}: each run of `shards` ranks shares out one replica of the model.
+  std::optional<std::pair<int, int>> device_mesh;
 };
 
 /// For `ShardOptions::units`.
@@ -31,8 +34,8 @@ bool is_a(const torch::nn::Module& module) {
   return (... || (dynamic_cast<const Classes*>(&module) != nullptr));
 }
 
-/// Splits the parameters across the ranks of a torchrun launch, in place. Keep the result for as
-/// long as the model is used.
+/// Splits the parameters across the ranks that torchrun, srun or mpirun has started, in place.
+/// Keep the result for as long as the model is used.
 [[nodiscard]] STROP_API Guard shard(torch::nn::Module& model, const ShardOptions& options = {},
                                     double timeout_s = 1800);
 
@@ -70,8 +73,11 @@ struct JobOptions {
   Strategy strategy = Strategy::shard;
   ShardOptions sharding;
   bool bf16_mixed = false;  ///< For `autocast`.
-  int devices = 1;          ///< The ranks that `launch` starts, unless torchrun has started some.
+  int devices = 1;          ///< The ranks that `launch` starts, unless a launcher has started some.
   double timeout_s = 1800;
+  int num_nodes = 1;  ///< The machines on which `launch` is called, each with its NODE_RANK.
+  /// As in DDP, all ranks take rank 0's buffers before a call of the root, which needs a `Scope`.
+  bool broadcast_buffers = false;
 };
 
 /// One rank's part in training, as Python's `strop.Job`. It must outlive the use of its models.
@@ -86,6 +92,8 @@ class STROP_API Job {
   /// Starts the other ranks by running this program's command again, unless they run already.
   void launch();
   int global_rank() const;
+  /// Among the ranks of this machine.
+  int local_rank() const;
   int world_size() const;
 
   /// Every rank takes rank 0's values. An optimizer may be made before or after, except Adagrad.

@@ -10,7 +10,6 @@
 #include <csignal>
 #include <cstring>
 #include <fstream>
-#include <map>
 #include <thread>
 
 #include "base/error.h"
@@ -20,7 +19,6 @@ namespace strop::distributed {
 namespace {
 
 namespace fs = std::filesystem;
-using Variables = std::map<std::string, std::string>;
 
 constexpr const char* kFolder = "STROP_LAUNCH";
 
@@ -37,15 +35,6 @@ class Stopwatch {
 };
 
 fs::path sign_of(const fs::path& folder, int rank) { return folder / str("ready-", rank); }
-
-Variables variables_for(int rank, int count, const fs::path& scratch, int threads) {
-  Variables variables = {{"RANK", str(rank)},          {"LOCAL_RANK", str(rank)},
-                         {"WORLD_SIZE", str(count)},   {"LOCAL_WORLD_SIZE", str(count)},
-                         {"GROUP_RANK", "0"},          {"GLOO_SOCKET_IFNAME", "lo"},
-                         {"NCCL_SOCKET_IFNAME", "lo"}, {kFolder, scratch.string()}};
-  if (threads > 0) variables["OMP_NUM_THREADS"] = str(threads);
-  return variables;
-}
 
 std::vector<char*> pointers_to(std::vector<std::string>& words) {
   std::vector<char*> pointers(words.size() + 1);
@@ -90,49 +79,75 @@ int number_in(const char* name) {
   return number;
 }
 
-bool is_launched() { return !variable("RANK").empty() && !variable("WORLD_SIZE").empty(); }
+bool is_launched() {
+  adopt_launcher();
+  return !variable("RANK").empty() && !variable("WORLD_SIZE").empty();
+}
 
 std::string store_file() {
   const std::string folder = variable(kFolder);
-  return folder.empty() ? "" : folder + "/store";
+  return folder.empty() || variable("GROUP_WORLD_SIZE") != "1" ? "" : folder + "/store";
 }
 
 void prepare_to_join() {
-  if (store_file().empty() || number_in("RANK") == 0) return;
+  if (variable(kFolder).empty() || number_in("LOCAL_RANK") == 0) return;
   const std::ofstream sign(sign_of(variable(kFolder), number_in("RANK")));
 }
 
 void note_joined() {
-  if (!store_file().empty() && number_in("RANK") > 0) prctl(PR_SET_PDEATHSIG, 0);
+  if (!variable(kFolder).empty() && number_in("LOCAL_RANK") > 0) prctl(PR_SET_PDEATHSIG, 0);
 }
 
-LocalRanks::LocalRanks(int count, const std::string& folder, double timeout_s)
-    : process_(getpid()), count_(count) {
+Variables local_variables(int local, int count, int nodes, const std::string& scratch) {
+  for (const char* name : {"NODE_RANK", "MASTER_ADDR", "MASTER_PORT"}) {
+    require(nodes == 1 || !variable(name).empty(), "num_nodes is ", nodes, ", and ", name,
+            " is not set; use torchrun, srun or mpirun, or start the program on each machine with ",
+            "NODE_RANK, MASTER_ADDR and MASTER_PORT");
+  }
+  const int node = nodes == 1 ? 0 : number_in("NODE_RANK");
+  require(node < nodes, "NODE_RANK is ", node, ", and num_nodes only ", nodes);
+  Variables variables = {{"RANK", str(node * count + local)},
+                         {"LOCAL_RANK", str(local)},
+                         {"WORLD_SIZE", str(nodes * count)},
+                         {"LOCAL_WORLD_SIZE", str(count)},
+                         {"GROUP_RANK", str(node)},
+                         {"GROUP_WORLD_SIZE", str(nodes)},
+                         {kFolder, scratch}};
+  if (nodes == 1) variables["GLOO_SOCKET_IFNAME"] = variables["NCCL_SOCKET_IFNAME"] = "lo";
+  if (variable("OMP_NUM_THREADS").empty())
+    variables["OMP_NUM_THREADS"] = str(std::max(usable_processors() / count, 1));
+  return variables;
+}
+
+LocalRanks::LocalRanks(int count, const std::string& folder, double timeout_s, int nodes)
+    : process_(getpid()) {
   std::string pattern = fs::temp_directory_path() / "strop-XXXXXX";
   require(mkdtemp(pattern.data()) != nullptr, pattern, ": ",
           std::generic_category().message(errno));
   scratch_ = pattern;
-  if (variable("OMP_NUM_THREADS").empty()) threads_ = std::max(usable_processors() / count, 1);
   try {
-    start(count, folder, timeout_s);
+    variables_ = local_variables(0, count, nodes, scratch_);
+    start(count, folder, timeout_s, nodes);
   } catch (const std::exception&) {
     kill_all();
     throw;
   }
-  for (const auto& [name, value] : variables()) setenv(name.c_str(), value.c_str(), 1);
+  for (const auto& [name, value] : variables_) setenv(name.c_str(), value.c_str(), 1);
+  if (variables_.contains("OMP_NUM_THREADS")) threads_ = number_in("OMP_NUM_THREADS");
 }
-
-Variables LocalRanks::variables() const { return variables_for(0, count_, scratch_, threads_); }
 
 LocalRanks::~LocalRanks() {
   if (getpid() == process_) kill_all();
 }
 
-void LocalRanks::start(int count, const std::string& folder, double timeout_s) {
-  for (int rank = 1; rank < count; ++rank)
-    running_.emplace_back(rank, run_again(folder, variables_for(rank, count, scratch_, threads_)));
+void LocalRanks::start(int count, const std::string& folder, double timeout_s, int nodes) {
+  const int first = std::stoi(variables_.at("RANK"));
+  for (int local = 1; local < count; ++local) {
+    running_.emplace_back(first + local,
+                          run_again(folder, local_variables(local, count, nodes, scratch_)));
+  }
   const Stopwatch watch;
-  for (int rank = 1; rank < count; ++rank) {
+  for (int rank = first + 1; rank < first + count; ++rank) {
     while (!fs::exists(sign_of(scratch_, rank))) {
       reap();
       require(std::ssize(running_) == count - 1, failure_.empty() ? "a rank ended" : failure_,

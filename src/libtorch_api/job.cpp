@@ -25,6 +25,13 @@ struct Model {
   std::map<const void*, int> numbers;  // Of the units' modules, and of the parameters.
 };
 
+/// A program's command and its arguments name files from here, wherever it has gone since.
+const std::string kFirstFolder = []() noexcept {
+  std::error_code error;
+  const std::filesystem::path folder = std::filesystem::current_path(error);
+  return error ? "." : folder.string();
+}();
+
 std::mutex listing;
 std::vector<std::weak_ptr<Model>> models;
 
@@ -40,6 +47,8 @@ std::pair<std::shared_ptr<Model>, int> find(const void* part) {
 
 std::shared_ptr<Model> set_up(const std::shared_ptr<Group>& group, torch::nn::Module& root,
                               const ShardOptions* sharding) {
+  if (sharding != nullptr && sharding->device_mesh)
+    group->set_mesh(sharding->device_mesh->first, sharding->device_mesh->second);
   const frontend::Outline outline = frontend::outline(root);
   const auto model = std::make_shared<Model>(group);
   std::vector<distributed::Parameter> parameters;
@@ -124,6 +133,7 @@ Guard gathered(const torch::nn::Module& module) {
 Scope::Scope(const torch::nn::Module& unit) {
   const auto [model, number] = find(&unit);
   if (!model || !model->parallel) return;
+  if (number == 0) model->parallel->share_buffers();
   model->parallel->enter(number);
   model_ = model;
   unit_ = number;
@@ -159,12 +169,20 @@ struct Job::Rank {
 
 Job::Job(JobOptions options) : rank_(std::make_unique<Rank>(std::move(options))) {
   const JobOptions& given = rank_->options;
-  require(given.devices > 0 && (given.devices == 1 || given.strategy != Strategy::single),
-          "this strategy cannot run on ", given.devices, " devices");
+  require(given.num_nodes > 0, "num_nodes must be positive, not ", given.num_nodes);
+  const int ranks = given.devices * given.num_nodes;
+  require(ranks > 0 && (ranks == 1 || given.strategy != Strategy::single),
+          "this strategy cannot run on ", ranks, " devices");
+  require(!given.sharding.device_mesh || given.strategy == Strategy::shard,
+          "device_mesh is for Strategy::shard");
   if (given.strategy == Strategy::single) {
     rank_->joined = std::make_shared<Group>();
-  } else if (given.devices == 1 || distributed::is_launched()) {
+  } else if (distributed::is_launched() || ranks == 1) {
     rank_->joined = Group::of_launch(given.timeout_s);
+    const auto said = [](int count) { return count > 1 ? count : 0; };
+    const std::string warning =
+        distributed::launch_mismatch(world_size(), said(given.devices), said(given.num_nodes));
+    if (!warning.empty() && local_rank() == 0) std::cerr << "strop: " + warning + '\n';
   }
 }
 
@@ -181,22 +199,36 @@ Job::~Job() {
 
 void Job::launch() {
   if (rank_->joined) return;
-  rank_->launched = std::make_unique<distributed::LocalRanks>(rank_->options.devices, ".",
-                                                              rank_->options.timeout_s);
+  rank_->launched = std::make_unique<distributed::LocalRanks>(
+      rank_->options.devices, kFirstFolder, rank_->options.timeout_s, rank_->options.num_nodes);
   if (rank_->launched->threads() > 0) at::set_num_threads(rank_->launched->threads());
   rank_->joined = Group::of_launch(rank_->options.timeout_s);
 }
 
 int Job::global_rank() const { return rank_->joined ? rank_->joined->rank() : 0; }
 
+int Job::local_rank() const {
+  const bool is_told = world_size() > 1 && !distributed::variable("LOCAL_RANK").empty();
+  return is_told ? distributed::number_in("LOCAL_RANK") : global_rank();
+}
+
 int Job::world_size() const {
-  return rank_->joined ? rank_->joined->size() : rank_->options.devices;
+  return rank_->joined ? rank_->joined->size() : rank_->options.devices * rank_->options.num_nodes;
 }
 
 void Job::setup(torch::nn::Module& model) {
   const bool splits = rank_->options.strategy == Strategy::shard;
   rank_->models.push_back(
       set_up(rank_->group(), model, splits ? &rank_->options.sharding : nullptr));
+  const Model* own = rank_->models.back().get();
+  if (!rank_->options.broadcast_buffers || !own->parallel) return;
+  own->parallel->buffers = [own, &model] {
+    std::vector<at::Tensor> buffers;
+    for (const auto& [name, buffer] : frontend::outline(model).buffers) {
+      if (!own->numbers.contains(buffer.unsafeGetTensorImpl())) buffers.push_back(buffer);
+    }
+    return buffers;
+  };
 }
 
 void Job::seed_everything(uint64_t seed) { frontend::seed(seed); }

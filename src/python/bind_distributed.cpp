@@ -78,10 +78,16 @@ void bind_group(py::module_& module) {
       .def(py::init<Group&, const store::Path&>(), Waits())
       .def_property_readonly("path", &SharedFile::path);
   py::class_<LocalRanks>(module, "LocalRanks")
-      .def(py::init<int, const std::string&, double>(), Waits())
+      .def(py::init<int, const std::string&, double, int>(), py::arg("count"), py::arg("folder"),
+           py::arg("timeout"), py::arg("nodes") = 1, Waits())
       .def_property_readonly("threads", &LocalRanks::threads)
       .def("variables", &LocalRanks::variables)
       .def("wait", &LocalRanks::wait, Waits());
+  module.def("local_variables", &local_variables);
+  module.def("launcher_variables", &launcher_variables);
+  module.def("adopt_launcher", &adopt_launcher);
+  module.def("machine_of", &machine_of);
+  module.def("launch_mismatch", &launch_mismatch);
   module.def("store_file", &store_file);
   module.def("prepare_to_join", &prepare_to_join);
   module.def("note_joined", &note_joined);

@@ -1,6 +1,7 @@
 """Python's plain values as the nodes of src/store/state.h, and back. Nothing is pickled."""
 
 import dataclasses
+import functools
 import json
 import re
 from argparse import Namespace
@@ -107,14 +108,20 @@ def plain_fields(pipeline: Any, members: Mapping[Any, Any]) -> dict[str, Any]:
 
 def value_of(node: Node, stored: Callable[[Node], Any]) -> Any:
     """`stored` gives the value of a tensor, an array or a module."""
-    kind = node.kind
-    if kind in _SEQUENCES:
-        return _SEQUENCES[kind]([value_of(item, stored) for item in node.items])
-    if kind in (Kind.dict, Kind.counter):
-        flat = [value_of(item, stored) for item in node.items]
-        items = dict(zip(flat[::2], flat[1::2], strict=True))
-        return Counter(items) if kind == Kind.counter else records.put_together(items)
-    value = json.loads(node.value) if node.is_literal else node.value
-    if kind == Kind.plain:
-        return value
-    return _TEXTS[kind][2](value) if kind in _TEXTS else stored(node)
+    class_named = functools.cache(records.class_named)
+
+    def read(node: Node) -> Any:
+        kind = node.kind
+        if kind in _SEQUENCES:
+            return _SEQUENCES[kind]([read(item) for item in node.items])
+        if kind in (Kind.dict, Kind.counter):
+            flat = [read(item) for item in node.items]
+            items = dict(zip(flat[::2], flat[1::2], strict=True))
+            is_counter = kind == Kind.counter
+            return Counter(items) if is_counter else records.put_together(items, class_named)
+        value = json.loads(node.value) if node.is_literal else node.value
+        if kind == Kind.plain:
+            return value
+        return _TEXTS[kind][2](value) if kind in _TEXTS else stored(node)
+
+    return read(node)

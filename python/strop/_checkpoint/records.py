@@ -77,7 +77,7 @@ def taken_apart(value: Any, is_inside: bool) -> dict[str, Any] | None:
     return None
 
 
-def _class_named(name: str) -> type | None:
+def class_named(name: str) -> type | None:
     module, _, path = name.partition(":")
     if "<locals>" in path:  # No module lists it, and its function may have made it many times.
         seen: dict[int, type] = {}
@@ -125,16 +125,22 @@ def _lacks_fields(kind: type, attributes: Mapping[str, Any]) -> bool:
     )
 
 
-def put_together(parts: dict[Any, Any]) -> Any:
-    """What `taken_apart` was given. Any other dict is returned as it is."""
+def _member(kind: type[enum.Enum], value: Any) -> Any:
+    return next((x for x in kind.__members__.values() if x._value_ == value), value)
+
+
+def put_together(parts: dict[Any, Any], find: Callable[[str], type | None]) -> Any:
+    """What `taken_apart` was given. Any other dict is returned as it is.
+
+    `find` is `class_named`, or remembers its answers.
+    """
     if not (isinstance(parts.get(CLASS), str) and all(isinstance(key, str) for key in parts)):
         return parts
     name, attributes = parts[CLASS], {key: x for key, x in parts.items() if key != CLASS}
-    kind: Any = _class_named(name) or object
+    kind: Any = find(name) or object
     if list(attributes) == ["_value_"]:
         value = attributes["_value_"]
-        members = kind.__members__.values() if issubclass(kind, enum.Enum) else ()
-        return next((member for member in members if member._value_ == value), value)
+        return _member(kind, value) if issubclass(kind, enum.Enum) else value
     if _is_named_tuple(kind) and kind._fields == tuple(attributes):
         return tuple.__new__(kind, attributes.values())
     is_inert = _has_attributes(kind) and not hasattr(kind, "__del__") and kind is not Record
@@ -156,6 +162,10 @@ def with_parts(value: Any, change: Callable[[Any], Any]) -> Any:
 
 def like(old: Any, new: Any) -> Any:
     """A stand-in takes the class of the record that it replaces, which has what the file lacks."""
+    if _is_named_tuple(type(old)) and type(new) is Record and old._fields == tuple(vars(new)):
+        return tuple.__new__(type(old), map(like, old, vars(new).values()))
+    if isinstance(old, enum.Enum) and type(new) is type(old._value_):
+        return _member(type(old), new)
     if not (is_record(old) and is_record(new)) or type(old) is Record:
         return new
     own = _attributes(old)

@@ -30,20 +30,82 @@ class _Deal:
         return iter(self.indices)
 
 
-class _Sampler:
-    """Stands where Fabric has a `DistributedSampler`."""
+class _Share:
+    """This rank's part of a sampler, in the epoch that was last begun or set.
 
-    def __init__(self, given: Any, set_epoch: Callable[[int], None]) -> None:
-        self._given, self.set_epoch = given, set_epoch
+    What it does not have itself is the whole sampler's.
+    """
+
+    _loader: "Loader"
+    _whole: Any
+    num_replicas: int
+
+    def __init__(self, loader: "Loader", whole: Any) -> None:
+        count = loader._at.takers()
+        place = {"num_replicas": count, "rank": loader._at.rank % count}
+        vars(self).update(place, _loader=loader, _whole=whole)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._whole, name, value)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self).get("_given"), name)
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._whole, name)
+
+    @property
+    def epoch(self) -> int:
+        return self._loader._shown
+
+    def set_epoch(self, epoch: int) -> None:
+        self._loader._at.set_epoch(epoch)
+        self._loader._shown = epoch
+        getattr(self._whole, "set_epoch", int)(epoch)
+
+
+class _Samples(_Share):
+    """As a `DistributedSampler`: with the padding, and with what `drop_last` will drop."""
 
     def __iter__(self) -> Iterator[Any]:
-        yield from self._given
+        loader = self._loader
+        if loader._deal is None:
+            yield from self._whole
+        elif loader._is_batched:
+            yield from itertools.chain.from_iterable(loader.batch_sampler)
+        else:
+            for items in loader._steps(loader._order(self.epoch), loader._one_by_one(), 0):
+                yield from items
 
     def __len__(self) -> int:
-        return len(self._given)
+        loader = self._loader
+        if loader._is_batched and loader._deal is not None:
+            len(loader._source)  # It may never end.
+            return sum(map(len, loader.batch_sampler))
+        return loader._one_by_one().steps(len(loader._source))
+
+    @property
+    def dataset(self) -> Any:
+        return self._loader.dataset
+
+    @property
+    def num_samples(self) -> int:
+        return len(self)
+
+    @property
+    def total_size(self) -> int:
+        return len(self) * self.num_replicas
+
+
+class _Batches(_Share):
+    def __iter__(self) -> Iterator[Any]:
+        yield from self._loader._indices(self._loader._order(self.epoch), 0)
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    @property
+    def sampler(self) -> Any:
+        return self._loader.sampler
 
 
 def _drawn(source: Any, generator: Any, seed: int) -> Iterator[Any]:
@@ -68,10 +130,17 @@ class Loader:
     """Iterates as its `DataLoader` does, and has its attributes. Its state is its position."""
 
     def __init__(
-        self, loader: DataLoader[Any], rank: int, size: int, deals: bool, seed: int, move: Any
+        self,
+        loader: DataLoader[Any],
+        rank: int,
+        size: int,
+        deals: bool,
+        seed: int,
+        device: torch.device | None,
+        move: Callable[[Any], Any],
     ) -> None:
         self._given = loader
-        self._move: Callable[[Any], Any] = move
+        self.device, self._move = device, move  # None if batches stay where they are.
         self._loader = copy.copy(loader)
         # Starting an epoch draws a seed for the workers, which a resumed run would do once more.
         self._loader.generator = torch.Generator()
@@ -80,9 +149,10 @@ class Loader:
         self._source: Any = batches.sampler if is_plain else batches  # type: ignore[union-attr]
         self._source = loader.sampler if batches is None else self._source
         self._batch: int | None = batches.batch_size if is_plain else None  # type: ignore[union-attr]
+        self._is_batched = batches is not None and not is_plain  # Its source gives whole batches.
         self._inner = getattr(self._source, "sampler", self._source)
         self._deal = None if isinstance(loader.dataset, IterableDataset) else _Deal()
-        self._deals = deals and not isinstance(self._inner, DistributedSampler)
+        self._deals = deals and not isinstance(self._inner, DistributedSampler | _Share)
         if self._deal is not None:  # DataLoader guards its attributes.
             vars(self._loader)["sampler" if batches is None else "batch_sampler"] = self._deal
         self._at = native.LoaderPosition(
@@ -93,6 +163,7 @@ class Loader:
             drops_last=is_plain and batches.drop_last,  # type: ignore[union-attr]
             seed=seed,
         )
+        self._shown = 0  # The epoch that the samplers describe.
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -105,12 +176,23 @@ class Loader:
     @property
     def sampler(self) -> Any:
         given = self._given.sampler
-        return given if hasattr(given, "set_epoch") else _Sampler(given, self._at.set_epoch)
+        return given if isinstance(given, DistributedSampler) else _Samples(self, given)
 
-    def _order(self) -> Iterator[Any]:
-        source, seed = self._source, self._at.seed + self._at.epoch
+    @property
+    def batch_sampler(self) -> Any:
+        given = self._given.batch_sampler
+        return given if given is None or self._deal is None else _Batches(self, given)
+
+    def _one_by_one(self) -> native.LoaderPosition:
+        at = self._at
+        return native.LoaderPosition(
+            rank=at.rank, size=at.takers(), is_shared=True, batch=1, drops_last=False, seed=0
+        )
+
+    def _order(self, epoch: int) -> Iterator[Any]:
+        source, seed = self._source, self._at.seed + epoch
         for sampler in {id(x): x for x in (source, self._inner)}.values():
-            getattr(sampler, "set_epoch", int)(self._at.epoch)
+            getattr(sampler, "set_epoch", int)(epoch)
         if not self._deals:
             seed += self._at.rank << 32
         generator = getattr(self._inner, "generator", None)
@@ -121,28 +203,35 @@ class Loader:
                 return iter(torch.randperm(count, generator=seeded).tolist())
         return _drawn(source, generator, seed)
 
-    def _indices(self, order: Iterator[Any], position: int) -> Iterator[Any]:
-        first = list(itertools.islice(order, self._at.takers()))
-        rest = itertools.islice(itertools.chain(first, order), position, None)
-        while items := list(itertools.islice(rest, self._at.step_items())):
-            if places := self._at.own_places(len(items)):
-                items += itertools.islice(itertools.cycle(first), self._at.takers())
-                yield items[places[0]] if self._batch is None else [items[i] for i in places]
+    @staticmethod
+    def _steps(order: Iterator[Any], at: native.LoaderPosition, start: int) -> Iterator[list[Any]]:
+        """This rank's items in each step."""
+        first = list(itertools.islice(order, at.takers()))
+        rest = itertools.islice(itertools.chain(first, order), start, None)
+        while items := list(itertools.islice(rest, at.step_items())):
+            if places := at.own_places(len(items)):
+                items += itertools.islice(itertools.cycle(first), at.takers())
+                yield [items[i] for i in places]
+
+    def _indices(self, order: Iterator[Any], start: int) -> Iterator[Any]:
+        for items in self._steps(order, self._at, start):
+            yield items[0] if self._batch is None else items
 
     def __iter__(self) -> Iterator[Any]:
         at = self._at
         at.begin_epoch()
+        self._shown = at.epoch
         generator: Any = self._loader.generator
         generator.manual_seed(hash((at.seed, at.epoch, at.rank)) % 2**63)
         if self._deal is None:
             return self._counted(itertools.islice(self._loader, at.position, None))
-        self._deal.indices = self._indices(self._order(), at.position)
+        self._deal.indices = self._indices(self._order(at.epoch), at.position)
         return self._counted(iter(self._loader))
 
     def _counted(self, batches: Iterator[Any]) -> Iterator[Any]:
         for batch in batches:
             self._at.advance()
-            yield self._move(batch)
+            yield batch if self.device is None else self._move(batch)
         self._at.end_epoch()
 
     def state_dict(self) -> dict[str, Any]:
@@ -155,3 +244,4 @@ class Loader:
             self._at.resume(state["seed"], state["epoch"], state["position"], state["ranks"])
         except native.Failure as error:
             raise ValueError(str(error)) from None
+        self._shown = self._at.epoch

@@ -17,9 +17,11 @@ from strop._parallel.precision import Precision
 from strop._parallel.process_group import (
     RankError,
     Timeout,
+    is_interactive,
     join_group,
     launch_ranks,
     ranks_are_started,
+    run_on_ranks,
     timeout_seconds,
     together,
 )
@@ -42,6 +44,7 @@ __all__ = [
     "clip_values",
     "gathered",
     "initialise",
+    "is_interactive",
     "is_whole_state",
     "join_group",
     "joining",
@@ -52,6 +55,7 @@ __all__ = [
     "parameter_names",
     "ranks_are_started",
     "ranks_sharing",
+    "run_on_ranks",
     "set_mesh",
     "set_up_model",
     "shard",

@@ -2,17 +2,22 @@
 
 import atexit
 import contextlib
+import itertools
 import os
+import pickle
 import sys
+import tempfile
 import weakref
 from collections.abc import Callable, Iterator
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import distributed as dist
 
 from strop import _private
+from strop._common import random_state
 from strop._native import native
 
 RankError = native.RankError
@@ -23,6 +28,7 @@ Timeout = float | timedelta | None
 
 _groups: "weakref.WeakSet[native.Group]" = weakref.WeakSet()
 _launched: list[native.LocalRanks] = []
+_adopted: dict[str, str] = {}  # From srun or mpirun.
 try:
     _first_folder = os.getcwd()  # The command may name its script from here.
 except OSError:
@@ -37,23 +43,83 @@ def timeout_seconds(timeout: Timeout, otherwise: float = DEFAULT_TIMEOUT) -> flo
 
 
 def ranks_are_started() -> bool:
-    """Whether something has made this process one of several."""
-    return dist.is_initialized() or ("RANK" in os.environ and "WORLD_SIZE" in os.environ)
-
-
-def launch_ranks(count: int, timeout: float) -> None:
-    if hasattr(sys, "ps1") or "ipykernel" in sys.modules or sys.argv[0] in ("", "-"):
-        raise RuntimeError(
-            "launch starts the other ranks by running this program's command again, so it needs a "
-            "script, not a notebook or a prompt"
-        )
+    """Whether something has made this process one of several. It adopts a launcher's variables."""
+    if dist.is_initialized():
+        return True
     try:
-        _launched.append(native.LocalRanks(count, _first_folder, timeout))
+        _adopted.update(variables := native.adopt_launcher())
     except native.Failure as error:
         raise native.RankError(str(error)) from None
-    os.environ.update(_launched[-1].variables())  # Python has a copy of its own.
+    os.environ.update(variables)  # Python has a copy of its own.
+    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
+def is_interactive() -> bool:
+    """Whether there is no command that would run this program again."""
+    return hasattr(sys, "ps1") or "ipykernel" in sys.modules or sys.argv[0] in ("", "-")
+
+
+def _starting_folder() -> str:
+    """Where the command was given, though the program may have left before it imported Strop."""
+    main = sys.modules.get("__main__")
+    file, spec = getattr(main, "__file__", None) or "", getattr(main, "__spec__", None)
+    if spec is None or spec.name == "__main__":  # Python has joined the folder and the script.
+        script = sys.argv[0] if spec is None else os.path.join(sys.argv[0], "__main__.py")
+        is_relative = not os.path.isabs(script) and file.endswith(os.sep + script)
+        return file.removesuffix(script) if is_relative else _first_folder
+    # `python -m` has put the folder before the standard library. The module may be elsewhere.
+    root = file.removesuffix(spec.name.replace(".", os.sep) + ".py").rstrip(os.sep) or os.sep
+    early = itertools.takewhile(lambda x: x != os.path.dirname(os.__file__), sys.path)
+    given = map(os.path.abspath, filter(None, os.getenv("PYTHONPATH", "").split(os.pathsep)))
+    return root if root in early and root not in given else _first_folder
+
+
+def launch_ranks(count: int, timeout: float, nodes: int = 1) -> None:
+    if is_interactive():
+        raise RuntimeError(
+            "launch starts the other ranks by running this program's command again, so it needs a "
+            "script; in a notebook or at a prompt, give it a function for the ranks to run"
+        )
+    try:
+        _launched.append(native.LocalRanks(count, _starting_folder(), timeout, nodes))
+    except native.Failure as error:
+        raise native.RankError(str(error)) from None
+    os.environ.update(_launched[-1].variables())
     if _launched[-1].threads:
         torch.set_num_threads(_launched[-1].threads)
+
+
+def _serve(local: int, variables: list[dict[str, str]], work: Any, result: Path) -> None:
+    os.environ.update(variables[local])
+    if threads := variables[local].get("OMP_NUM_THREADS"):
+        torch.set_num_threads(int(threads))
+    function, state = pickle.loads(work) if isinstance(work, bytes) else work
+    random_state.restore(state)
+    value = function()
+    if local == 0:
+        result.write_bytes(pickle.dumps(value))
+    _leave(os.getpid())
+
+
+def run_on_ranks(function: Callable[[], Any], count: int, nodes: int, start_method: str) -> Any:
+    """In new processes, which start with this one's random state. Gives the first one's result."""
+    work: Any = (function, random_state.snapshot())
+    if start_method != "fork":  # Torch's own way would have the ranks share the tensors' memory.
+        work = pickle.dumps(work)
+    with tempfile.TemporaryDirectory(prefix="strop-") as folder:
+        variables = [native.local_variables(k, count, nodes, folder) for k in range(count)]
+        result = Path(folder, "result")
+        start: Any = torch.multiprocessing.start_processes
+        start(_serve, (variables, work, result), count, start_method=start_method)
+        return pickle.loads(result.read_bytes())
+
+
+def _find_machine() -> None:
+    """MPI does not number the machines."""
+    places: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(places, (os.uname().nodename, int(os.environ["LOCAL_RANK"])))
+    hosts, local_ranks = map(list, zip(*places, strict=True))
+    os.environ["GROUP_RANK"] = str(native.machine_of(dist.get_rank(), hosts, local_ranks))
 
 
 def _join(device: torch.device, timeout: float) -> None:
@@ -72,6 +138,8 @@ def _join(device: torch.device, timeout: float) -> None:
             shared, _, _ = next(dist.rendezvous("env://", rank, size, timeout=limit))
             store = dist.PrefixStore(native.attempt_name(timeout), shared)
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=limit)
+        if _adopted and "GROUP_RANK" not in _adopted:
+            _find_machine()
     except RuntimeError as error:
         raise native.RankError(f"rank {rank} could not join the others: {error}") from None
     native.note_joined()

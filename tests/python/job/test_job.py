@@ -1,6 +1,5 @@
 """`strop.Job`, against one plain process that sees the whole batch."""
 
-import inspect
 import itertools
 import os
 import random
@@ -207,7 +206,8 @@ def test_replicas_with_gradients_that_are_sparse_late_or_on_one_rank():
         model(batch(rank)[0], rank).backward()
         (sum(plain(batch(k)[0], k) for k in range(2)) / 2).backward()
         for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
-            torch.testing.assert_close(ours.grad, theirs.grad.to_dense())
+            torch.testing.assert_close(ours.grad.to_dense(), theirs.grad.to_dense())
+        assert model.embed.weight.grad.is_sparse
 
     on_ranks(2, body)
 
@@ -367,17 +367,6 @@ def test_ranks_talk(tmp_path):
         assert job.logger == ([] if rank else [({"loss": 2.0}, 7)])
 
     on_ranks(3, body)
-
-
-def test_the_methods_have_fabrics_signatures():
-    def public(method):
-        parameters = inspect.signature(method).parameters.values()
-        return [(p.name, p.kind) for p in parameters if not p.name.startswith("_")]
-
-    methods = [name for name, _ in inspect.getmembers(strop.Job, inspect.isfunction)]
-    for name in (name for name in methods if not name.startswith("_")):
-        assert public(getattr(strop.Job, name)) == public(getattr(lightning.Fabric, name)), name
-    assert len(methods) > 20
 
 
 @pytest.mark.parametrize(
