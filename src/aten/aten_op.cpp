@@ -37,8 +37,8 @@ c10::IValue from_name(const std::string& name, const c10::Type& type) {
     case c10::TypeKind::ScalarTypeType: return c10::getStringToDtypeMap().at(name);
     case c10::TypeKind::DeviceObjType: return c10::Device(name);
     case c10::TypeKind::LayoutType:
-      require(name == "strided", "the layout ", name, " is not supported");
-      return c10::kStrided;
+      require(name == "strided" || name == "sparse_coo", "the layout ", name, " is not supported");
+      return name == "strided" ? c10::kStrided : c10::kSparse;
     case c10::TypeKind::MemoryFormatType:
       return name == "contiguous_format" ? MemoryFormat::Contiguous
              : name == "channels_last"   ? MemoryFormat::ChannelsLast

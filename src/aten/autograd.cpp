@@ -1,6 +1,7 @@
 #include "aten/autograd.h"
 
 #include <ATen/SavedTensorHooks.h>
+#include <ATen/SparseTensorImpl.h>
 #include <ATen/ops/zeros.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/graph_task.h>
@@ -17,6 +18,14 @@ namespace autograd = torch::autograd;
 using Tensors = std::vector<at::Tensor>;
 
 bool is_defined(const at::Tensor& tensor) { return tensor.defined(); }
+
+/// Autograd takes over such a tensor's memory, which clipping and accumulation then write to.
+bool is_sparse_and_shared(const at::Tensor& tensor) {
+  if (!tensor.defined() || !tensor.is_sparse()) return false;
+  const auto& parts = *static_cast<const at::SparseTensorImpl*>(tensor.unsafeGetTensorImpl());
+  return std::ranges::any_of(std::array{parts.indices(), parts.values()},
+                             [](const at::Tensor& x) { return x.storage().use_count() > 1; });
+}
 
 /// The node of one call. Its edges are the forward program's inputs. It takes a tangent for each
 /// result, and then a second, which is not to flow through the result's sources.
@@ -180,6 +189,10 @@ class Backward final : public autograd::Node {
     Tensors gradients;
     for (c10::IValue& result : invocation.results())
       gradients.push_back(result.isTensor() ? std::move(result).toTensor() : at::Tensor());
+    invocation.clear();
+    for (at::Tensor& gradient : gradients) {
+      if (is_sparse_and_shared(gradient)) gradient = gradient.clone();
+    }
     return gradients;
   }
 

@@ -24,9 +24,10 @@ Fusions optimise(Graph& graph, Purpose purpose, bool zeroes_padding) {
   run({absorb_casts, merge_common_subexpressions});
   if (purpose == Purpose::inference)
     run({keep_weight_casts, simplify, merge_common_subexpressions});
-  run({fuse_conv_affines, fuse_elementwise, fuse_epilogues, fuse_add_norm, merge_projections});
-  if (purpose == Purpose::inference) run({merge_vector_maps, fuse_conv_blocks, loosen_lengths});
+  run({fuse_conv_affines, fuse_elementwise, fuse_epilogues, fuse_add_norm});
   if (purpose == Purpose::training) run({fuse_bias_gradients});
+  run({merge_projections});
+  if (purpose == Purpose::inference) run({merge_vector_maps, fuse_conv_blocks, loosen_lengths});
   verify(graph);
   return fusions;
 }

@@ -11,12 +11,36 @@
 namespace strop {
 namespace {
 
+bool is_sparse_gradient(const Value* x) {
+  const Node* maker = x->producer;
+  if (maker == nullptr || !x->is_opaque()) return false;
+  if (maker->op == "aten.add.Tensor") {
+    const std::vector<Value*> terms = maker->inputs();
+    return std::ranges::all_of(terms, is_sparse_gradient);
+  }
+  return maker->op == "aten.embedding_sparse_backward.default" ||
+         (maker->op == "aten._embedding_bag_backward.default" && (*maker)["sparse"].flag());
+}
+
+/// Zeros would add rows to a sparse gradient, which an optimizer would then move, or make it dense.
+bool leave_sparse_term(Graph& graph, const Node& sum, FunctionRef<bool(const Value*)> is_absent) {
+  if (sum.op != "aten.add.Tensor" || sum.inputs().size() != 2) return false;
+  Value* term = sum.inputs()[is_absent(sum.inputs()[0]) ? 1 : 0];
+  const std::vector<Node*> users = sum.result()->uses;
+  const auto takes_sparse = [](const Node* x) { return x->op == "output" || x->is_foreign(); };
+  if (!is_sparse_gradient(term) || !std::ranges::all_of(users, takes_sparse)) return false;
+  for (Node* user : users) graph.unset(*user, "strides");
+  graph.replace(sum.result(), term);
+  return true;
+}
+
 /// What is left of a node that reads both present and absent values.
 void leave_out(Graph& graph, Node& node, FunctionRef<bool(const Value*)> is_absent) {
   for (const auto& [term, other] : either_order(node.op == "add" ? &node : nullptr)) {
     if (is_absent(other) && term->sizes() == node.result()->sizes())
       return graph.replace(node.result(), term);
   }
+  if (leave_sparse_term(graph, node, is_absent)) return;
   for (auto [name, argument] : Arguments(node.arguments())) {
     // Whatever the engine cannot fill follows from the zeros that stand in for absent tangents.
     argument.for_each<Value*>([&](Value*& value) {

@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils.rnn import PackedSequence
 
 from strop import _private
 from strop._common import generation, quota
-from strop._compiler import capturing, generating, module_paths
+from strop._compiler import capturing, generating, module_paths, recurrent
 from strop._compiler.guard_cache import GuardCache
 from strop._native import native
 from strop._private import set_eval_frame
@@ -35,6 +36,7 @@ class CompiledCall:
         self.choice: Any = None  # If it has been tuned.
         self.delegate = delegate
         self._zeroes_padding = False
+        self._is_recurrent = isinstance(module, nn.RNNBase)
         self._generates = generation.generates(module)
         self.is_child = is_child and not self._generates  # `generate` needs each step as a call.
         self.was_passed_over = False  # As a child with no weights.
@@ -86,6 +88,9 @@ class CompiledCall:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():  # A parent is being captured.
             return _private.call_plainly(self.policy.module(), args, kwargs)  # type: ignore[arg-type]
+        if self._is_recurrent and args and isinstance(args[0], PackedSequence):
+            self.cache.count_eager(recurrent.IS_PACKED)
+            return _private.call_past_hook(self.policy.module, args, kwargs)
         if self.is_child and (
             native.current_hook() is not None
             or _private.is_inside_others_work()

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from strop import _private
+from strop._compiler import recurrent
 from strop._native import native
 
 aten, ops = torch.ops.aten, torch.ops.strop
@@ -169,7 +170,11 @@ def tracing_dropout() -> contextlib.AbstractContextManager[None]:
 @contextlib.contextmanager
 def dropout_in_torch() -> Any:
     """Makes eager code draw the masks that the engine would."""
-    with _replaced(_written_out), _private.enable_python_dispatcher():
+    with (
+        _replaced(_written_out),
+        _private.traced_as(recurrent.IN_TORCH),
+        _private.enable_python_dispatcher(),
+    ):
         yield
 
 

@@ -170,6 +170,7 @@ class DynamoBackend:
         with (
             undecomposed_ops.whole_resizes(),
             undecomposed_ops.autocast_encoder_layers(),
+            undecomposed_ops.whole_sparse_gradients(),
             dropout.tracing_dropout() if trains else nullcontext(),
         ):
             aten = _private.functionalise_layers(graph, inputs, effects.require_functional)
@@ -183,6 +184,7 @@ class DynamoBackend:
                 return compiler(aten)
         if isinstance(functional, _private.Joint):
             effects.require_no_repeated_write(graph, functional.written)
+            undecomposed_ops.restore_sparse_gradients(functional.graph.graph)
             program = training.Program(graph, functional, facts, capture.cache)
             capture.executable = program.trainable.forward()
             return program

@@ -8,11 +8,9 @@ import torch
 from torch import Tensor
 
 from strop import _private
-from strop._native import native
+from strop._compiler import recurrent
 
 aten = torch.ops.aten
-
-NO_RECURRENCE = "the engine has no recurrent layer with dropout, gradients or autocast"
 
 _RESIZES = {
     "upsample_nearest1d": 1,
@@ -24,67 +22,6 @@ _RESIZES = {
     "upsample_bicubic2d": 2,
     "upsample_trilinear3d": 3,
 }
-
-
-@torch.library.custom_op("strop::recurrent", mutates_args=())
-def _recurrent(
-    x: Tensor,
-    states: list[Tensor],
-    parameters: list[Tensor],
-    has_biases: bool,
-    layers: int,
-    bidirectional: bool,
-    batch_first: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """An LSTM if there are two states, and otherwise a GRU, whose third result is empty."""
-    settings = (parameters, has_biases, layers, 0.0, False, bidirectional, batch_first)
-    if len(states) == 2:
-        out, hidden, memory = torch.lstm(x, states, *settings)
-    else:
-        (out, hidden), memory = torch.gru(x, states[0], *settings), x.new_empty(0)
-    time = int(batch_first)
-    return out.transpose(0, time).contiguous().transpose(0, time), hidden, memory
-
-
-@_recurrent.register_fake
-def _(
-    x: Tensor,
-    states: list[Tensor],
-    parameters: list[Tensor],
-    has_biases: bool,
-    layers: int,
-    bidirectional: bool,
-    batch_first: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
-    time = int(batch_first)
-    out = x.new_empty(x.shape[time], x.shape[1 - time], states[0].shape[2] * (1 + bidirectional))
-    memory = x.new_empty(states[1].shape if len(states) == 2 else (0,))
-    return out.transpose(0, time), x.new_empty(states[0].shape), memory
-
-
-def _whole_recurrent(
-    x: Tensor,
-    state: Tensor | Sequence[Tensor],
-    parameters: Sequence[Tensor],
-    has_biases: bool,
-    layers: int,
-    dropout: float,
-    training: bool,
-    bidirectional: bool,
-    batch_first: bool,
-) -> tuple[Tensor, ...]:
-    states = [state] if isinstance(state, Tensor) else list(state)
-    needs_gradients = torch.is_grad_enabled() and any(
-        t.requires_grad for t in (x, *states, *parameters)
-    )
-    if (training and dropout > 0) or needs_gradients or torch.is_autocast_enabled(x.device.type):
-        if (hook := native.current_hook()) is not None:  # Dynamo keeps the error to itself.
-            hook.note_refusal(NO_RECURRENCE)
-        raise NotImplementedError(NO_RECURRENCE)
-    results = _recurrent(
-        x, states, list(parameters), has_biases, layers, bidirectional, batch_first
-    )
-    return tuple(results[: 1 + len(states)])
 
 
 def _whole_resize(op: Callable[..., Tensor], sides: int) -> Callable[..., Tensor]:
@@ -110,15 +47,9 @@ for _name in _RESIZES:
     _private.add_shape_rule(getattr(aten, f"{_name}_backward").default, _resize_gradient_shape)
 
 
-_RECURRENT_RULES: dict[Any, Any] = {
-    aten.lstm.input: _whole_recurrent,
-    aten.gru.input: _whole_recurrent,
-}
-
-
 def export_table() -> dict[Any, Any]:
     """The same rules, as `torch.export` takes them."""
-    return _resize_rules() | _RECURRENT_RULES
+    return _resize_rules() | recurrent.RULES
 
 
 def whole_resizes() -> contextlib.AbstractContextManager[None]:
@@ -127,9 +58,43 @@ def whole_resizes() -> contextlib.AbstractContextManager[None]:
     return _private.traced_as(whole | _resize_rules())
 
 
-def whole_recurrent_layers() -> contextlib.AbstractContextManager[None]:
-    """Torch's decompositions unroll the sequence, which takes a capture for each length."""
-    return _private.traced_as(_RECURRENT_RULES)
+@torch.library.custom_op("strop::embedding_sparse_backward", mutates_args=())
+def _sparse_rows(
+    grad: Tensor, indices: Tensor, num_weights: int, padding_idx: int, scale_grad_by_freq: bool
+) -> Tensor:
+    """Stands for ATen's op of this name while tracing, which cannot keep that one whole."""
+    op = aten.embedding_sparse_backward.default
+    rows: Tensor = op(grad, indices, num_weights, padding_idx, scale_grad_by_freq)
+    return rows
+
+
+@_sparse_rows.register_fake
+def _no_rows(grad: Tensor, _indices: Tensor, rows: int, *_: Any) -> Tensor:
+    return torch.empty(
+        (rows, grad.shape[-1]), dtype=grad.dtype, layout=torch.sparse_coo, device=grad.device
+    )
+
+
+def _no_bag_rows(grad: Tensor, indices: Tensor, *rest: Any) -> Tensor:
+    return _no_rows(grad, indices, rest[3])
+
+
+def whole_sparse_gradients() -> contextlib.AbstractContextManager[None]:
+    """Taken apart, they have a size that depends on how many of the ids are padding."""
+    return _private.traced_as(
+        {
+            aten.embedding_sparse_backward.default: _sparse_rows,
+            aten._embedding_bag_sparse_backward.default: _no_bag_rows,
+        }
+    )
+
+
+def restore_sparse_gradients(graph: torch.fx.Graph) -> None:
+    """ATen's own op runs without Python."""
+    stand_in = torch.ops.strop.embedding_sparse_backward.default
+    for node in graph.nodes:
+        if node.target is stand_in:
+            node.target = aten.embedding_sparse_backward.default
 
 
 def _autocast_encoder_layer(*args: Any) -> Sequence[Any]:

@@ -1,5 +1,6 @@
-// Whole LSTM and GRU stacks, which capture keeps as the op strop::recurrent so that the length of a
-// sequence can stay symbolic.
+// LSTMs and GRUs, which capture keeps as ops of its own so that the length of a sequence can stay
+// symbolic: whole stacks, or one direction of a layer and its gradient.
+#include "kernels/recurrent.h"
 #include "passes/lower/lowering.h"
 
 namespace strop::lowering {
@@ -57,8 +58,63 @@ Results recurrent(Lowering& l) {
   return results;
 }
 
+/// The traced op gives all the hidden states, the last, the last memory, and the two for gradients.
+Results one_direction(Lowering& l) {
+  l.ignore({"dtype"});
+  Value* weights = l.promoted("weights");
+  Value* bias = l.promoted("bias");
+  Value* memory = l.promoted("memory");
+  const Shape& sizes = l.sizes();
+  const bool records = l.wants(3) || l.wants(4);
+  std::vector<Type> types{{DType::f32, sizes}};
+  if (memory != nullptr) types.push_back({DType::f32, memory->sizes()});
+  if (records) {
+    types.push_back({DType::f32, sizes});
+    types.push_back({DType::f32, with_size(sizes, 2, sizes[2] * kernels::Recurrence::kRecorded)});
+  }
+  Arguments arguments{{"driven", l.promoted("driven")},
+                      {"weights", weights},
+                      {"bias", bias != nullptr ? bias : l.zeros({weights->sizes()[0]})},
+                      {"hidden", l.promoted("hidden")},
+                      {"memory", memory},
+                      {"reverse", l.flag("reverse")}};
+  if (records) arguments.emplace_back("records", true);
+  const std::vector<Value*> made = l.node("recur", std::move(arguments), types).results;
+  std::vector<Value*> results{made[0], l.slice(made[0], 0, l.flag("reverse") ? 0 : sizes[0] - 1, 1),
+                              memory != nullptr ? made[1] : nullptr};
+  if (records) results.insert(results.end(), made.end() - 2, made.end());
+  return results;
+}
+
+/// The traced op gives the gradients of both shares of the gates, and of both first states.
+Results one_direction_gradient(Lowering& l) {
+  l.ignore({"dtype"});
+  Value* hidden = l.promoted("hidden");
+  Value* memory = l.promoted("memory");
+  const Type gates{DType::f32, l.sizes()};
+  const Type state{DType::f32, hidden->sizes()};
+  std::vector<Type> types{gates, memory != nullptr ? state : gates};
+  if (l.wants(2)) types.push_back(state);
+  std::vector<Value*> made = l.node("recur_gradient",
+                                    {{"out", l.promoted("out")},
+                                     {"hidden", hidden},
+                                     {"memory", memory},
+                                     {"record", l.promoted("record")},
+                                     {"weights", l.promoted("weights")},
+                                     {"reverse", l.flag("reverse")}},
+                                    types)
+                                 .results;
+  made.resize(3);
+  if (memory == nullptr) return made;
+  return {made[0], made[0], made[2], made[1]};
+}
+
 }  // namespace
 
-void add_recurrent(Rules& rules) { rules.add({"strop.recurrent"}, recurrent); }
+void add_recurrent(Rules& rules) {
+  rules.add({"strop.recurrent"}, recurrent);
+  rules.add({"strop.recur"}, one_direction);
+  rules.add({"strop.recur_backward"}, one_direction_gradient);
+}
 
 }  // namespace strop::lowering

@@ -299,16 +299,20 @@ Results embedding_gradient(Lowering& l) {
   return l.add_at(l.zeros(l.sizes()), 0, ids, without_padding(l, ids, l.floats("grad_output")));
 }
 
+/// Has the arguments of a bag's gradient, and gives a row of it for each id.
+constexpr const char* kBagRows = "strop.bag_rows.default";
+
 bool is_plain_bag_gradient(const Node& node) {
-  const bool is_of_table = node.op == "aten._embedding_bag_backward.default";
+  const bool is_of_table = node.op == "aten._embedding_bag_backward.default" || node.op == kBagRows;
   if (!is_of_table && node.op != "aten._embedding_bag_per_sample_weights_backward.default")
     return false;
-  for (const Value* value :
-       {node["grad"].value(), node["indices"].value(), node["offsets"].value(), node.result()}) {
-    if (value->is_opaque()) return false;
+  for (const char* name : {"grad", "indices", "offsets", "per_sample_weights"}) {
+    const Argument* given = node.find(name);
+    if (given != nullptr && !given->none() && given->value()->is_opaque()) return false;
   }
+  if (node.result()->is_opaque() && !(is_of_table && node["sparse"].flag())) return false;
   if (!is_of_table) return is_real(node.result()->dtype()) && !node["weight"].value()->is_opaque();
-  return is_real(node.result()->dtype()) && node["mode"].integer() != 2 && !node["sparse"].flag() &&
+  return is_real(node["grad"].value()->dtype()) && node["mode"].integer() != 2 &&
          !node["scale_grad_by_freq"].flag();
 }
 
@@ -329,7 +333,7 @@ Results sample_weights_gradient(Lowering& l) {
   return without_padding(l, ids, l.reduce("sum", products, {1}));
 }
 
-Results bag_gradient(Lowering& l) {
+Value* bag_rows(Lowering& l) {
   l.ignore({"num_weights", "sparse", "scale_grad_by_freq"});
   Value* grad = l.floats("grad");
   Value* ids = l.operand("indices", DType::i64);
@@ -342,7 +346,28 @@ Results bag_gradient(Lowering& l) {
   Value* values = l.take(grad, 0, bags);
   if (Value* weights = l.floats("per_sample_weights"))
     values = l.call("mul", {values, l.reshape(weights, {count, 1})});
-  return l.add_at(l.zeros(l.sizes()), 0, ids, without_padding(l, ids, values));
+  return values;
+}
+
+Results bag_gradient(Lowering& l) {
+  Value* ids = l.operand("indices", DType::i64);
+  return l.add_at(l.zeros(l.sizes()), 0, ids, without_padding(l, ids, bag_rows(l)));
+}
+
+/// The engine computes the rows of a sparse gradient, and torch only makes a tensor of them.
+void split_sparse_bag_gradient(Graph& graph, Node& node) {
+  const Value* grad = node["grad"].value();
+  const Type type{grad->dtype(), {node["indices"].value()->sizes().at(0), grad->sizes().at(1)}};
+  const Node& rows = graph.add_node(kBagRows, node.arguments(), {type}, node.path, &node);
+  const Node& tensor = graph.add_node("aten.embedding_sparse_backward.default",
+                                      {{"grad", rows.result()},
+                                       {"indices", node["indices"]},
+                                       {"num_weights", node["num_weights"]},
+                                       {"padding_idx", node["padding_idx"]},
+                                       {"scale_grad_by_freq", false}},
+                                      node.types(), node.path, &node);
+  graph.replace(node.result(), tensor.result());
+  graph.erase(node);
 }
 
 }  // namespace
@@ -353,6 +378,7 @@ void drop_bag_leftovers(Graph& graph) {
     for (const char* name : {"offset2bag", "bag_size", "maximum_indices"}) {
       if (node->find(name) != nullptr) graph.set(*node, name, {});
     }
+    if (node->result()->is_opaque()) split_sparse_bag_gradient(graph, *node);
   }
 }
 
@@ -372,6 +398,10 @@ void add_scattering(Rules& rules) {
   rules.add({"index_put", "_unsafe_index_put"}, index_put);
   rules.add({"embedding_dense_backward"}, embedding_gradient);
   rules.add({"_embedding_bag_backward"}, bag_gradient);
+  rules.add({"strop.bag_rows"}, [](Lowering& l) {
+    l.ignore({"padding_idx"});
+    return bag_rows(l);
+  });
   rules.add({"_embedding_bag_per_sample_weights_backward"}, sample_weights_gradient);
 }
 

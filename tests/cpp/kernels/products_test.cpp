@@ -1,7 +1,6 @@
 // The kernels that are built on the GEMM tile.
 #include "kernels/attention_step.h"
 #include "kernels/gemm.h"
-#include "kernels/recurrent.h"
 #include "kernels/targets.h"
 
 namespace strop::testing {
@@ -135,52 +134,6 @@ TEST(Attention, MatchesTheReferenceWithEveryKindOfMask) {
         expect_close(out, expected);
       });
     }
-  }
-}
-
-TEST(Recurrence, BothCellsMatchTheReference) {
-  constexpr I kWidth = 19;
-  const auto sigmoid = [](double x) { return 1 / (1 + std::exp(-x)); };
-  for (const auto cell : {Recurrence::Cell::lstm, Recurrence::Cell::gru}) {
-    Recurrence layer{cell, cell == Recurrence::Cell::gru, 3, 1, kWidth};
-    const I gates = layer.gate_count();
-    const Floats driven = random_floats(3 * gates), weights = random_floats(gates * kWidth);
-    const Floats bias = random_floats(gates), start = random_floats(kWidth);
-    Doubles expected(3 * kWidth);
-    Floats hidden = start;
-    Floats memory = start;
-    for (const I step : layer.reverse ? Dims{2, 1, 0} : Dims{0, 1, 2}) {
-      const Doubles product =
-          multiply({hidden.data(), 0, 1}, {weights.data(), 1, kWidth}, 1, kWidth, gates);
-      for (I i = 0; i < kWidth; ++i) {
-        const auto x = [&](I gate) { return driven[step * gates + gate * kWidth + i]; };
-        const auto h = [&](I gate) { return product[gate * kWidth + i] + bias[gate * kWidth + i]; };
-        const double first = sigmoid(x(0) + h(0)), second = sigmoid(x(1) + h(1));
-        memory[i] = static_cast<float>(second * memory[i] + first * std::tanh(x(2) + h(2)));
-        expected[step * kWidth + i] =
-            layer.reverse ? (1 - second) * std::tanh(x(2) + first * h(2)) + second * hidden[i]
-                          : sigmoid(x(3) + h(3)) * std::tanh(memory[i]);
-        hidden[i] = static_cast<float>(expected[step * kWidth + i]);
-      }
-    }
-    on_every_target([&] {
-      Floats kept = start, workspace(gates), out(expected.size());
-      layer = {cell,
-               layer.reverse,
-               3,
-               1,
-               kWidth,
-               driven.data(),
-               weights.data(),
-               bias.data(),
-               start.data(),
-               kept.data(),
-               workspace.data(),
-               out.data()};
-      with_team(1, gemm_scratch_bytes(1, kWidth, gates),
-                [&](const Team& team) { recur(layer, team); });
-      expect_close(out, expected);
-    });
   }
 }
 

@@ -124,8 +124,11 @@ def test_another_instances_captures_are_no_recompiles():
 @pytest.mark.parametrize("kind", [torch.nn.LSTM, torch.nn.GRU])
 @pytest.mark.usefixtures("with_gradients")
 def test_a_recurrent_layer_gives_the_documented_reason_in_every_call(kind):
-    model = strop.compile(kind(4, 4))
+    model = strop.compile(kind(4, 4).double())
     for length in range(2, 8):
-        model(torch.randn(length, 1, 4))
-    reason = "the engine has no recurrent layer with dropout, gradients or autocast"
+        model(torch.randn(length, 1, 4).double())
+    reason = (
+        "with gradients, dropout or autocast, the engine has no recurrent layer "
+        "for this device or mixture of types"
+    )
     assert strop.explain(model).eager_reasons == {reason: 6}

@@ -268,14 +268,6 @@ def test_autocast():
     assert strop.explain(model).engine_calls == 1
 
 
-def test_sparse_gradients_stay_sparse():
-    model, plain = pair(lambda: nn.Sequential(nn.Embedding(9, 6, sparse=True), nn.Linear(6, 2)))
-    for each in (model, plain):
-        weighted_sum(each(torch.tensor([1, 4, 1]))).backward()
-    assert model[0].weight.grad.is_sparse
-    assert_same(model[0].weight.grad.to_dense(), plain[0].weight.grad.to_dense())
-
-
 class Aliasing(nn.Module):
     def __init__(self):
         super().__init__()

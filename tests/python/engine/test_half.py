@@ -49,28 +49,27 @@ def compare(plain, kind, call, trains=False, slack=1.0):
     return strop.explain(model)
 
 
-def zoo_cases(turn, without=(), not_under_autocast=()):
+def zoo_cases(turn, not_under_autocast=()):
     """Each model in each type, and half of them under autocast. They take turns on the units."""
     units = {BF16: ("twin", "own", "dots"), FP16: ("own", "twin"), AUTOCAST: ("own",)}
     cases = [
         (name, kind, choices[i // 2 % len(choices)])
         for i, name in enumerate(zoo.MODELS)
         for kind, choices in units.items()
-        if name not in without
-        and not (kind == AUTOCAST and (i % 2 or name in not_under_autocast))
+        if not (kind == AUTOCAST and (i % 2 or name in not_under_autocast))
         and has_turn(turn + (i // 2 if kind == AUTOCAST else i + (kind == FP16)))
     ]
     return pytest.mark.parametrize(("name", "kind", "unit"), cases, ids=str)
 
 
-# The first runs eagerly, and eager refuses the second's padding.
+# Eager's first needs a processor with bfloat16, and eager refuses the second's padding.
 @zoo_cases(0, not_under_autocast=["nn.LSTM", "nn.TransformerEncoder"])
 def test_the_zoo_leaves_nothing_to_torch(name, kind, unit, instructions):
     instructions(unit)
     assert compare(zoo.build(name), kind, zoo.MODELS[name][1](3, 4)).torch_ops == {}
 
 
-@zoo_cases(1, without=["nn.LSTM"])
+@zoo_cases(1, not_under_autocast=["nn.LSTM"])
 def test_the_zoo_trains(name, kind, unit, instructions):
     instructions(unit)
     # Under autocast, what is saved for the backward pass is nearly all that eager rounds, so the

@@ -25,7 +25,7 @@ def test_matches_eager_with_nothing_left_to_torch(name):
     assert len(report.programs) <= (3 if name == "mobilenet_v2" else 2), report
 
 
-@models(without="nn.LSTM")
+@models()
 @torch.enable_grad()
 def test_gradients_and_statistics_match_eager(name):
     model = strop.compile(zoo.for_training(name))
@@ -50,13 +50,3 @@ def test_gradients_match_eager_when_every_tensor_is_opaque(name):
     model = strop.compile(zoo.for_training(name))
     check_step(model, **zoo.MODELS[name][1](*zoo.SIZES[0]))
     assert strop.explain(model).torch_share > 0.99
-
-
-@torch.enable_grad()
-def test_a_recurrent_layer_trains_in_eager():
-    model = strop.compile(zoo.for_training("nn.LSTM"))
-    plain, call = copy.deepcopy(model), zoo.sequence(2, 1)
-    for each in (model, plain):
-        weighted_sum(each(**call)).backward()
-    assert_same_gradients(model, plain)
-    assert "recurrent layer" in str(strop.explain(model).eager_reasons)

@@ -140,7 +140,7 @@ def with_hook(x):
         (lambda: [nn.Linear(6, 6), Function(with_hook)], "hook"),
         (lambda: [nn.ReLU(inplace=True), nn.Linear(6, 6)], "changes the input"),
         (lambda: [nn.Linear(6, 6).requires_grad_(False)], "none of its results"),
-        (lambda: [nn.LSTM(6, 6)], "recurrent"),
+        (lambda: [nn.LSTM(6, 6, proj_size=3)], "recurrent"),
     ],
 )
 def test_what_a_file_cannot_hold_is_refused(path, layers, cause):

@@ -12,7 +12,7 @@ from strop import _private
 from strop._common import background, garbage
 from strop._common.errors import first_line
 from strop._common.snapshot import Snapshot
-from strop._compiler import undecomposed_ops
+from strop._compiler import recurrent
 from strop._compiler.capturing import stored
 from strop._compiler.capturing.policy import Call, History, Policy, current
 from strop._compiler.capturing.tracer import Tracer
@@ -166,8 +166,8 @@ class Handler(Tracer):
 
 
 def _failure(error: Exception) -> str:
-    known = undecomposed_ops.NO_RECURRENCE
-    return known if known in str(error) else f"capture failed: {first_line(error)}"
+    known = (reason for reason in recurrent.REFUSALS if reason in str(error))
+    return next(known, f"capture failed: {first_line(error)}")
 
 
 handler = Handler(DynamoBackend())

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from strop import _private
 from strop._common.snapshot import Snapshot
-from strop._compiler import undecomposed_ops
+from strop._compiler import recurrent, undecomposed_ops
 from strop._compiler.capturing import stored
 from strop._compiler.capturing.policy import Call, Policy
 from strop._compiler.dynamo_backend import DynamoBackend, Made
@@ -99,7 +99,7 @@ class Tracer(_private.FrameHandler):
         made = self._backend.made = Made(key is not None)
         with contextlib.ExitStack() as stack:
             stack.callback(setattr, self._backend, "made", Made())
-            stack.enter_context(undecomposed_ops.whole_recurrent_layers())
+            stack.enter_context(recurrent.whole_recurrent_layers())
             stack.enter_context(undecomposed_ops.whole_resizes())
             stack.enter_context(undecomposed_ops.autocast_encoder_layers())
             stack.enter_context(_private.left_to_python(policy.untraced_hooks()))
