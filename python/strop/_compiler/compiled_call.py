@@ -89,7 +89,7 @@ class CompiledCall:
         if torch.compiler.is_dynamo_compiling():  # A parent is being captured.
             return _private.call_plainly(self.policy.module(), args, kwargs)  # type: ignore[arg-type]
         if self._is_recurrent and args and isinstance(args[0], PackedSequence):
-            self.cache.count_eager(recurrent.IS_PACKED)
+            self.cache.count_replay(recurrent.IS_PACKED)  # It counts even inside a parent's call.
             return _private.call_past_hook(self.policy.module, args, kwargs)
         if self.is_child and (
             native.current_hook() is not None

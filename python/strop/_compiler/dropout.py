@@ -170,11 +170,7 @@ def tracing_dropout() -> contextlib.AbstractContextManager[None]:
 @contextlib.contextmanager
 def dropout_in_torch() -> Any:
     """Makes eager code draw the masks that the engine would."""
-    with (
-        _replaced(_written_out),
-        _private.traced_as(recurrent.IN_TORCH),
-        _private.enable_python_dispatcher(),
-    ):
+    with _replaced(_written_out), recurrent.as_in_eager(), _private.enable_python_dispatcher():
         yield
 
 

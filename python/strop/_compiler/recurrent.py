@@ -224,7 +224,7 @@ def _with_dropout(op: Callable[..., Sequence[Tensor]]) -> Callable[..., Any]:
 
     def stack(
         x: Tensor,
-        state: Tensor | Sequence[Tensor],
+        state: Tensor,
         parameters: Sequence[Tensor],
         has_biases: bool,
         layers: int,
@@ -234,22 +234,23 @@ def _with_dropout(op: Callable[..., Sequence[Tensor]]) -> Callable[..., Any]:
         batch_first: bool,
     ) -> Any:
         def run(x: Tensor, states: list[Tensor], own: Sequence[Tensor]) -> Sequence[Tensor]:
-            first = states if len(states) == 2 else states[0]
-            return op(x, first, own, has_biases, 1, 0.0, True, bidirectional, False)
+            return op(x, states[0], own, has_biases, 1, 0.0, True, bidirectional, False)
 
         if not (training and rate):
             return NotImplemented
-        states = [state] if isinstance(state, Tensor) else list(state)
-        return _layer_by_layer(run, x, states, parameters, layers, rate, batch_first)
+        return _layer_by_layer(run, x, [state], parameters, layers, rate, batch_first)
 
     return stack
 
 
 RULES: dict[Any, Any] = {aten.lstm.input: _traced, aten.gru.input: _traced}
-IN_TORCH: dict[Any, Any] = {
-    op: _with_dropout(op) for op in (*RULES, aten.rnn_tanh.input, aten.rnn_relu.input)
-}
+_UNGATED = (aten.rnn_tanh.input, aten.rnn_relu.input)
 
 
 def whole_recurrent_layers() -> contextlib.AbstractContextManager[None]:
-    return _private.traced_as(IN_TORCH | RULES)
+    return _private.traced_as(RULES | {op: _with_dropout(op) for op in _UNGATED})
+
+
+def as_in_eager() -> contextlib.AbstractContextManager[None]:
+    """For eager code under Python's dispatcher, which would take the decompositions."""
+    return _private.traced_as(dict.fromkeys([*RULES, *_UNGATED]))

@@ -1,4 +1,4 @@
-"""Tables with sparse gradients. The engine runs the backward pass, and torch only wraps the rows."""
+"""Sparse gradients. The engine runs the backward pass, and torch only wraps the rows."""
 
 import copy
 

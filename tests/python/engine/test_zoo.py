@@ -1,12 +1,10 @@
-import copy
-
 import pytest
 import torch
 
 import strop
 import zoo
 from breadth import has_turn
-from oracle import assert_same_gradients, check_call, check_step, weighted_sum
+from oracle import check_call, check_step
 
 
 def models(without=None, every=1):
