@@ -32,6 +32,7 @@ class DataParallel : public Listener, public std::enable_shared_from_this<DataPa
   void watch_loss(const at::Tensor& loss) { listen(loss, weak_from_this(), false); }
 
   virtual bool is_in_pass() const = 0;
+  bool is_joined() const { return join_ != nullptr; }
 
   /// While false, a backward pass keeps its gradients on this rank, for a later one to send.
   bool sends = true;
@@ -52,7 +53,6 @@ class DataParallel : public Listener, public std::enable_shared_from_this<DataPa
   /// pass has already given, or -1. One that makes no exchanges is not `shared`.
   void note_pass(bool is_shared, int early = -1);
   void note_pass_end();
-  bool is_joined() const { return join_ != nullptr; }
 
   std::shared_ptr<Group> group_;
   std::vector<Parameter> parameters_;

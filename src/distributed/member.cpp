@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "aten/internals.h"
+#include "distributed/slices/marks.h"
 
 namespace strop::distributed {
 namespace {
@@ -75,8 +76,12 @@ void Member::absorb() {
   require(tensor_.sizes() == slice_.sizes(), "'", name_, "' has been given the shape ",
           tensor_.sizes(), ", but shows a slice of ", slice_.sizes(),
           "; set whole values inside strop.gathered");
-  if (tensor_.is_set_to(slice_)) return;
-  slice_.copy_(tensor_.clone());
+  const Mark* given = mark_of(tensor_);
+  require(given == nullptr || given->kind != Mark::Kind::slice || own_.count == 0 ||
+              given->origin->begin == own_.begin,
+          "'", name_, "' has been given another part of a sharded parameter than its own; ",
+          "copy or tie parameters inside strop.gathered");
+  if (!tensor_.is_set_to(slice_)) slice_.copy_(tensor_.clone());
   show(tensor_, slice_);
 }
 
@@ -153,6 +158,7 @@ at::Tensor Member::take_unsent() { return std::exchange(unsent_, {}); }
 void Member::add_gradient(const at::Tensor& slice) {
   at::Tensor& total = gradient();
   total = total.defined() ? total.add_(slice) : slice;
+  mark_as(total, slice_);
   was_added_ = true;
 }
 

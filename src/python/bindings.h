@@ -17,5 +17,6 @@ void bind_state(pybind11::module_& module);
 void bind_generator(pybind11::module_& module);
 void bind_package(pybind11::module_& module);
 void bind_distributed(pybind11::module_& module);
+void bind_slices(pybind11::module_& module);
 
 }  // namespace strop

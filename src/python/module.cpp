@@ -13,4 +13,5 @@ PYBIND11_MODULE(_C, module) {
   strop::bind_state(module);
   strop::bind_package(module);
   strop::bind_distributed(module);
+  strop::bind_slices(module);
 }

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from strop import _parallel, _private
-from strop._checkpoint import device_maps, key_matching, pretrained, readers
+from strop._checkpoint import device_maps, key_matching, plain_values, pretrained, readers, records
 from strop._checkpoint.module_loading import ModuleLoad
 from strop._checkpoint.readers import LoadError, ModuleState, Stored, with_stored
 from strop._common import random_state, state_parts
@@ -95,6 +95,8 @@ class _Load:
         else:
             members = members or dict(target)
             saved = key_matching.entries(members, saved, lambda x: self._names_in(joined(path, x)))
+            for key in saved.keys() & plain_values.plain_fields(target, members):
+                self._values.append((vars(target), key, saved[key]))
             for key, member in members.items():
                 if key not in saved:
                     self.result.missing_keys.append(joined(path, str(key)))
@@ -199,7 +201,7 @@ class _Load:
         if isinstance(holder, torch.Generator):
             restore, backup = holder.set_state, holder.get_state()
         elif isinstance(holder, torch.optim.Optimizer):  # It replaces its state, and changes none.
-            restore, backup = holder.load_state_dict, holder.state_dict()
+            restore, backup = holder.load_state_dict, _parallel.own_optimizer_state(holder)
         else:
             restore, backup = holder.load_state_dict, copy.deepcopy(holder.state_dict())
         self._undo.callback(restore, backup)
@@ -238,7 +240,7 @@ class _Load:
             ):
                 old.copy_(value)
             else:
-                target[key] = value
+                target[key] = records.like(old, value)
         for path, load in self._loads.items():
             load.finish()
             restore_choices(self._roots[path], path, self._states[path].choices)
@@ -297,6 +299,7 @@ def load_on(
         state_parts.gc_paused(),
         plain_trees(modules.values()) as roots,
         torch.no_grad(),
+        _parallel.guarding(False),
         ExitStack() as undo,
     ):
         loading = _Load(dict(zip(modules, roots, strict=True)), undo, pretrained.is_published(path))

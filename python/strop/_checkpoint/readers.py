@@ -1,5 +1,6 @@
 """Reads each kind of checkpoint as one kind of tree, whose tensors are still in their files."""
 
+import argparse
 import contextlib
 import json
 import math
@@ -16,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from strop._checkpoint import plain_values
+from strop._checkpoint import plain_values, records
 from strop._common.paths import PathLike, joined
 from strop._common.progress import progress
 from strop._native import native
@@ -114,7 +115,10 @@ def tree_of(file: native.Checkpoint) -> Any:
 
 def _read_pickled(path: Path) -> Any:
     try:
-        return torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        with torch.serialization.safe_globals(
+            list({argparse.Namespace} - set(torch.serialization.get_safe_globals()))
+        ):
+            return torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except pickle.UnpicklingError as error:
         cause = next((line for line in str(error).splitlines() if "GLOBAL" in line), str(error))
         raise LoadError(
@@ -163,7 +167,7 @@ def with_stored(tree: Any, change: Callable[[Stored], Any]) -> Any:
         return Counter(items) if isinstance(tree, Counter) else items
     if type(tree) in (list, tuple):
         return type(tree)(with_stored(item, change) for item in tree)
-    return tree
+    return records.with_parts(tree, lambda part: with_stored(part, change))
 
 
 def verify(tensors: Iterable[Stored]) -> None:

@@ -47,6 +47,7 @@ class Collector:
             value = value.state_dict()
         elif (members := state_parts.members(value)) is not None:
             items = []
+            members |= plain_values.plain_fields(value, members)
             for key, member in members.items():
                 items += [self.add(key, path), self.add(member, joined(path, str(key)))]
             return native.StateNode.of_items(native.StateKind.dict, items)
@@ -87,7 +88,7 @@ class Collector:
         for parameter, kept in optimizer.state.items():
             if (part := slice_of(parameter)) is not None:
                 self._sliced_state |= {id(x): part for x in tensors_in(kept)}
-        state = optimizer.state_dict()
+        state = _parallel.own_optimizer_state(optimizer)
         names = {
             number: known.get(id(parameter), number)
             for group, saved in zip(optimizer.param_groups, state["param_groups"], strict=True)
@@ -142,7 +143,7 @@ def save_on(
 ) -> None:
     state_parts.check_state(state, "save")
     modules = dict(state_parts.modules_in(state))
-    with state_parts.gc_paused(), plain_trees(modules.values()) as roots:
+    with state_parts.gc_paused(), _parallel.guarding(False), plain_trees(modules.values()) as roots:
         collector = Collector(dict(zip(modules, roots, strict=True)), filters)
         with _parallel.together(group, "saving a checkpoint"):
             tree = collector.add(state)

@@ -12,7 +12,12 @@ from strop._parallel.data_parallel import (
 )
 from strop._parallel.gathering import gathered, listing_slices
 from strop._parallel.meta_init import Init, initialise
-from strop._parallel.optimizer_checks import check_optimizer, is_whole_state
+from strop._parallel.optimizer_checks import check_optimizer
+from strop._parallel.optimizer_state import (
+    is_whole_state,
+    own_optimizer_state,
+    whole_optimizer_state,
+)
 from strop._parallel.precision import Precision
 from strop._parallel.process_group import (
     RankError,
@@ -26,6 +31,7 @@ from strop._parallel.process_group import (
     together,
 )
 from strop._parallel.sharding import Model, Units, parameter_names, set_up_model, shard, units_among
+from strop._parallel.slice_guard import guarding
 from strop._parallel.sparse_gradients import accept_sparse_gradients, clip_values
 from strop._parallel.uneven_inputs import joining
 
@@ -43,6 +49,7 @@ __all__ = [
     "check_optimizer",
     "clip_values",
     "gathered",
+    "guarding",
     "initialise",
     "is_interactive",
     "is_whole_state",
@@ -50,6 +57,7 @@ __all__ = [
     "joining",
     "launch_ranks",
     "listing_slices",
+    "own_optimizer_state",
     "parallel_models",
     "parallel_models_in",
     "parameter_names",
@@ -63,4 +71,5 @@ __all__ = [
     "timeout_seconds",
     "together",
     "units_among",
+    "whole_optimizer_state",
 ]

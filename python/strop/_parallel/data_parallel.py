@@ -79,6 +79,7 @@ class DataParallel:
         return [number for number in found if number is not None]
 
     def check(self) -> None:
+        native.set_guarding(True)  # A step that raised has left it off.
         if self.blank and not self.pinned:
             flags = torch.tensor([x.numel() > 0 and is_blank(x) for x in self.blank.values()])
             flags = self.group.gather_tensors("the first call", flags).any(0)

@@ -18,6 +18,7 @@ from strop._parallel.data_parallel import (
     remove_overrides,
     slice_of,
 )
+from strop._parallel.optimizer_state import serve_optimizer_states
 from strop._private import CALL, LOAD, SAVE
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -138,6 +139,7 @@ def _gathered(module: nn.Module, parallel: DataParallel) -> Iterator[None]:
     keep: native.Keep | None = native.Keep.nothing
     try:
         yield
+        serve_optimizer_states(parallel.group)
         if is_outermost_whole and (root := parallel.root()) is not None:
             answers = parallel.group.gather_texts(
                 "the end of strop.gathered", str(_is_rebuilt(root, parallel))

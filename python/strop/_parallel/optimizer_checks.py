@@ -4,16 +4,21 @@ import functools
 import inspect
 import warnings
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn, optim
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from strop import _private
 from strop._common import random_state
 from strop._native import native
-from strop._parallel.data_parallel import Slice, parallel_models, slice_of
+from strop._parallel import muon, optimizer_state
+from strop._parallel.data_parallel import parallel_models, ranks_sharing
 
 _ELEMENTWISE = (
     *(optim.ASGD, optim.Adadelta, optim.Adagrad, optim.Adam, optim.AdamW, optim.Adamax),
@@ -21,12 +26,7 @@ _ELEMENTWISE = (
 )
 
 _checked: "weakref.WeakSet[optim.Optimizer]" = weakref.WeakSet()
-
-
-def is_whole_state(name: str, value: Any, part: Slice) -> bool:
-    """Whether this state has an element for each one of the whole parameter."""
-    shape = getattr(value, "shape", None)
-    return shape is not None and native.is_state_by_element(str(name), tuple(shape), part.whole)
+_stepping: "weakref.WeakSet[optim.Optimizer]" = weakref.WeakSet()
 
 
 def _trained(
@@ -55,6 +55,8 @@ def _trained(
 def _needs_shapes(optimizer: optim.Optimizer) -> bool:
     """One that is not known is tried on a small matrix, whole and in pieces."""
     kind = type(optimizer)
+    if muon.is_torchs_muon(optimizer):
+        return False
     if any(native.is_known_to_need_shapes(base.__name__) for base in kind.__mro__):
         return True
     inner = [x for x in vars(optimizer).values() if isinstance(x, optim.Optimizer)]
@@ -74,30 +76,39 @@ def _needs_shapes(optimizer: optim.Optimizer) -> bool:
     return False
 
 
-def check_optimizer(optimizer: optim.Optimizer) -> None:
-    """Refuses one that cannot work, and slices the state that it made for whole parameters."""
+def check_optimizer(optimizer: optim.Optimizer) -> bool:
+    """Whether it has slices. Refuses it if it cannot work on them, and else slices its state."""
     parameters = [p for group in optimizer.param_groups for p in group["params"]]
-    mine = [s for s in parallel_models if s.engine and any(id(p) in s.numbers for p in parameters)]
+    if not any(s.shards and id(p) in s.numbers for s in parallel_models for p in parameters):
+        return False
     name = type(optimizer).__name__
-    if any(s.shards for s in mine) and isinstance(optimizer, optim.SparseAdam):
-        raise TypeError(f"{name} needs sparse gradients, and the ranks average them as dense ones")
-    if not any(parallel.shards for parallel in mine):
-        return
+    if isinstance(optimizer, optim.SparseAdam):
+        raise TypeError(
+            f"{name} needs sparse gradients, and those of a sharded model are dense; use the "
+            "strategy 'replicate'"
+        )
     if optimizer not in _checked and _needs_shapes(optimizer):
         raise TypeError(
             f"{name} needs whole parameters, and those of a sharded model are slices; use the "
             f"strategy 'replicate', or an optimizer that treats each element on its own, as AdamW"
         )
     _checked.add(optimizer)
-    for parameter, state in optimizer.state.items():
-        if isinstance(state, dict) and (part := slice_of(parameter)) and part.whole != part.shape:
-            for key, value in state.items():
-                if isinstance(value, Tensor) and is_whole_state(key, value, part):
-                    state[key] = part.of(value).clone()
+    optimizer_state.slice_state(optimizer)
+    return True
 
 
-def _before_step(optimizer: optim.Optimizer, *_: Any) -> None:
-    check_optimizer(optimizer)
+def _guarded(closure: Any) -> Any:
+    def run(*args: Any, **kwargs: Any) -> Any:
+        native.set_guarding(True)
+        loss = closure(*args, **kwargs)
+        native.set_guarding(False)
+        return loss
+
+    return functools.wraps(closure, updated=())(run) if callable(closure) else closure
+
+
+def _before_step(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> Any:
+    has_slices = check_optimizer(optimizer)
     name = type(optimizer).__name__
     held = {id(p) for group in optimizer.param_groups for p in group["params"]}
     for parallel in parallel_models:
@@ -105,11 +116,43 @@ def _before_step(optimizer: optim.Optimizer, *_: Any) -> None:
             continue
         if parallel.pinned:
             raise RuntimeError(f"{name} cannot step inside strop.gathered")
+        if parallel.depth and parallel.shards is not None:
+            mine = (number for key, number in parallel.numbers.items() if key in held)
+            if not all(native.shows_slices(parallel.shards, [number]) for number in mine):
+                raise RuntimeError(
+                    f"{name} cannot step inside a call or a method for which parameters are "
+                    "gathered; step after it has returned"
+                )
         if parallel.shards is not None and parallel.shards.holds_back():
             raise RuntimeError(
                 f"{name} would step without the gradients that no_backward_sync has held back; "
                 "run the last backward of a step outside it"
             )
+    if not has_slices or not native.is_guarding():
+        return None
+    # It has passed its check, which its closure has not. If it raises, the next call of the model
+    # turns the guard on again.
+    native.set_guarding(False)
+    _stepping.add(optimizer)
+    closures = {key: _guarded(value) for key, value in kwargs.items() if key == "closure"}
+    return (args[0], *map(_guarded, args[1:2]), *args[2:]), kwargs | closures
+
+
+def _after_step(optimizer: optim.Optimizer, *_: Any) -> None:
+    if any(parallel.depth for parallel in parallel_models):  # A method of the model is stepping.
+        torch.clear_autocast_cache()
+    if optimizer in _stepping:
+        _stepping.remove(optimizer)
+        native.set_guarding(True)
+
+
+def _unscale(original: Callable[..., Any], scaler: Any, optimizer: Any, *args: Any) -> Any:
+    """A gradient may overflow in one rank's slice alone, and all must then skip the step."""
+    flags = original(scaler, optimizer, *args)
+    if (group := ranks_sharing(optimizer)) is not None:
+        for flag in flags.values():
+            flag.copy_(group.gather_tensors("unscaling gradients", flag).amax(0))
+    return flags
 
 
 def _norm_over_ranks(tensors: list[Tensor], order: float) -> Tensor | None:
@@ -132,6 +175,11 @@ def _norm_over_ranks(tensors: list[Tensor], order: float) -> Tensor | None:
 
 @functools.cache
 def watch() -> None:
-    """From now on. Neither hook does anything for other models."""
+    """From now on. None of this does anything for other models."""
     register_optimizer_step_pre_hook(torch.compiler.disable(_before_step))
+    register_optimizer_step_post_hook(torch.compiler.disable(_after_step))
+    _private.intercept(optim.Optimizer, "state_dict", optimizer_state.state_dict)
+    _private.intercept(optim.Optimizer, "load_state_dict", optimizer_state.load_state_dict)
+    _private.intercept_muon(torch.compiler.disable(muon.step_muon))
+    _private.intercept_unscaling(_unscale)
     _private.intercept_total_norm(torch.compiler.disable(_norm_over_ranks))

@@ -12,10 +12,11 @@ from strop import _private
 from strop._common.calls import check_module
 from strop._common.wrappers import plain_trees, unwrap
 from strop._native import native
-from strop._parallel import gathering, optimizer_checks, process_group
-from strop._parallel.data_parallel import DataParallel, UnitCall, parallel_models_in
+from strop._parallel import gathering, methods, optimizer_checks, process_group
+from strop._parallel.data_parallel import DataParallel, Mesh, UnitCall, parallel_models_in, set_mesh
 from strop._parallel.meta_init import Init, initialise
 from strop._parallel.precision import Precision
+from strop._parallel.slice_guard import guard_slices
 from strop._private import CALL
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -190,6 +191,7 @@ def set_up_model(
                 for number, parameter in enumerate(parameters):
                     if not parameter.is_meta:
                         shards.fill(number, parameter.detach())
+                guard_slices(shards, len(parameters), group)
                 shards.adopt()
             else:
                 blank = initialise(root, device, init, {}, native.show)
@@ -218,6 +220,8 @@ def set_up_model(
         for number, (module, unit) in enumerate(parts):
             is_leaf = sum(part in modules for part in module.modules()) == 1
             UnitCall(module, parallel, number, is_leaf).names = unit.names
+        holders = {i: number for number, (_, unit) in enumerate(parts) for i in unit.holds}
+        methods.serve_methods(root, parallel, holders)
         if parallel.shards is not None:
             gathering.serve_state_dicts(root, parallel)
         if engine is not None:
@@ -234,6 +238,7 @@ def shard(
     device: torch.device | str | None = None,
     group: Any = None,
     timeout: process_group.Timeout = None,
+    device_mesh: Mesh = None,
 ) -> Model:
     """Splits the parameters of `model` across the ranks. Works in place, and returns `model`.
 
@@ -242,16 +247,19 @@ def shard(
     lists of layers. Every rank must call this, and all start from rank 0's values.
 
     What is on `meta` goes to `device`, and gets its values from `init(module)`, or else from each
-    module's own initialiser.
+    module's own initialiser. With `device_mesh=(replicas, shards)`, each run of `shards` ranks has
+    the whole model between them.
     """
     check_module(model, "shard")
     if compute_dtype not in (None, torch.bfloat16, torch.float32):
         raise ValueError(f"compute_dtype must be None or torch.bfloat16, not {compute_dtype!r}")
     real = (p.device for p in model.parameters() if not p.is_meta)
     place = torch.device(device or next(real, "cpu"))
+    ranks = process_group.join_group(group, place, timeout)
+    set_mesh(ranks, device_mesh)
     set_up_model(
         model,
-        process_group.join_group(group, place, timeout),
+        ranks,
         place,
         splits=True,
         units=units,

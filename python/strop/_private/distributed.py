@@ -2,14 +2,18 @@
 
 import functools
 import inspect
+import sys
 import weakref
 from collections.abc import Callable
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch._dynamo.eval_frame import skip_code
+from torch._dynamo.exc import unimplemented
+from torch._dynamo.variables import VariableTracker, nn_module
+from torch._dynamo.variables.builder import VariableBuilder
 from torch.nn.utils import clip_grad
 
 from strop._private.calls import with_own_code
@@ -77,6 +81,10 @@ def initialiser_of_parts(module: nn.Module) -> Callable[[nn.Module], object] | N
     return _method_that_takes(module, "_init_weights", module)
 
 
+def is_in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
 def is_running_norm(module: nn.Module) -> bool:
     return isinstance(module, nn.modules.batchnorm._NormBase)
 
@@ -101,3 +109,71 @@ def intercept_total_norm(norm: Callable[[list[Tensor], float], Tensor | None]) -
         return original(tensors if found is None else [found], norm_type, *args, **kwargs)
 
     clip_grad._get_total_norm = nn.utils.get_total_norm = total_norm
+
+
+def intercept(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """Has `wrapper(original, ...)` take the calls of a function or a method of torch's."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def intercepted(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    setattr(owner, name, intercepted)
+
+
+def intercept_muon(wrapper: Callable[..., Any]) -> None:
+    """`wrapper(original, parameters, gradients, momenta, **options)` steps a group of them."""
+    if (module := sys.modules.get("torch.optim._muon")) is not None:
+        intercept(module, "muon", wrapper)
+
+
+def intercept_unscaling(wrapper: Callable[..., Any]) -> None:
+    """`wrapper(original, scaler, optimizer, ...)` gives a flag of overflow for each device."""
+    intercept(torch.amp.GradScaler, "_unscale_grads_", wrapper)
+
+
+def intercept_printing(wrapper: Callable[..., Any]) -> None:
+    intercept(torch._tensor_str, "_str", wrapper)
+
+
+def intercept_initialisers(wrapper: Callable[..., Any]) -> None:
+    """Those that look at a tensor's shape before they run an op on it."""
+    names = ("kaiming_uniform_", "kaiming_normal_", "orthogonal_", "dirac_", "sparse_")
+    for name in (*names, "trunc_normal_", "_calculate_fan_in_and_fan_out"):
+        intercept(nn.init, name, wrapper)
+
+
+def keep_from_dynamo(reason: Callable[[Tensor], str | None]) -> None:
+    """A capture ends before it uses a tensor for which there is a reason."""
+
+    def wrap_tensor(original: Any, builder: Any, tensor: Tensor) -> Any:
+        if (text := reason(tensor)) is not None:
+            unimplemented(gb_type=text, context="", explanation=text, hints=[])
+        return original(builder, tensor)
+
+    intercept(VariableBuilder, "wrap_tensor", wrap_tensor)
+
+
+@functools.cache
+def hide_idle_overrides(kind: type) -> None:
+    """Dynamo traces the class's method in place of an attribute of this kind that `is_idle()`."""
+    variable: Any = nn_module.UnspecializedNNModuleVariable
+
+    def is_idle(value: Any) -> bool:
+        return isinstance(value, kind) and value.is_idle()  # type: ignore[attr-defined]
+
+    def attribute(original: Any, self: Any, tx: Any, name: str) -> Any:
+        if not is_idle(vars(self.value).get(name)):
+            return original(self, tx, name)
+        source = self.source and self.get_source_by_walking_mro(tx, name)
+        function = VariableTracker.build(tx, getattr(type(self.value), name), source, realize=True)
+        return VariableTracker.build(tx, functools.partial).call_function(tx, [function, self], {})
+
+    def istype(original: Any, value: Any, kinds: Any) -> bool:
+        """Dynamo goes straight to `forward` if `CALL` is a method with torch's function in it."""
+        return bool(original(value, kinds)) or (kinds is MethodType and is_idle(value))
+
+    getter = "tp_getattro_impl" if "tp_getattro_impl" in vars(variable) else "var_getattr"
+    intercept(variable, getter, attribute)
+    intercept(nn_module, "istype", istype)

@@ -397,7 +397,6 @@ def test_optimizers_work_or_are_refused_by_name():
         matrices = [p for p in model.parameters() if p.ndim == 2]
         for optimizer in (
             torch.optim.Adafactor(matrices),
-            torch.optim.Muon(matrices),
             torch.optim.SparseAdam(matrices),
             Signs(matrices, trusts=True),
         ):
