@@ -82,6 +82,11 @@ void bind_slices(pybind11::module_& module) {
     const Mark* mark = is_guarding() ? mark_of(tensor) : nullptr;
     return mark != nullptr ? std::optional(mark->origin->name) : std::nullopt;
   });
+  module.def("extent_of", [](const at::Tensor& tensor) -> std::optional<std::pair<Dims, int64_t>> {
+    const Mark* mark = mark_of(tensor);
+    if (mark == nullptr || mark->kind != Mark::Kind::slice) return std::nullopt;
+    return std::pair(mark->origin->sizes, mark->origin->begin);
+  });
   module.def("guard_indexing", &Indexing::guard);
   module.def("is_guarding", &is_guarding);
   module.def("set_guarding", &set_guarding);

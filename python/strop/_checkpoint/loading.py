@@ -73,6 +73,19 @@ def _own_part(source: Any, target: Any) -> Any:
     return readers.sliced(source, part) if source.shape == part.whole != target.shape else source
 
 
+def _sliced_like(old: Any, new: Any) -> Any:
+    """For what was computed from slices, as a moving average is. The file has it whole."""
+    if isinstance(old, Tensor) and isinstance(new, Tensor):
+        if (extent := native.extent_of(old)) is not None and list(new.shape) == extent[0]:
+            with _parallel.guarding(True):
+                return torch.empty_like(old).copy_(new)
+    elif isinstance(old, Mapping) and type(new) is dict:
+        return {key: _sliced_like(old.get(key), item) for key, item in new.items()}
+    elif isinstance(old, list | tuple) and type(new) in (list, tuple) and len(old) == len(new):
+        return type(new)(map(_sliced_like, old, new))
+    return new
+
+
 class _Load:
     def __init__(self, roots: dict[str, nn.Module], undo: ExitStack, is_published: bool) -> None:
         self.result = LoadResult([], [])
@@ -192,7 +205,8 @@ class _Load:
             except Exception as error:
                 self._refuse(path, holder, error)
         self._values = [
-            (target, key, with_stored(x, Stored.read)) for target, key, x in self._values
+            (target, key, _sliced_like(target[key], with_stored(x, Stored.read)))
+            for target, key, x in self._values
         ]
 
     def _give(self, holder: Any, saved: Any) -> None:
@@ -203,9 +217,12 @@ class _Load:
         elif isinstance(holder, torch.optim.Optimizer):  # It replaces its state, and changes none.
             restore, backup = holder.load_state_dict, _parallel.own_optimizer_state(holder)
         else:
-            restore, backup = holder.load_state_dict, copy.deepcopy(holder.state_dict())
+            own = holder.state_dict()
+            restore, backup = holder.load_state_dict, copy.deepcopy(own)
+            saved = _sliced_like(own, saved)
         self._undo.callback(restore, backup)
-        restore(saved)
+        with _parallel.guarding(True):
+            restore(saved)
 
     def check(self, strict: bool) -> None:
         heads = {joined(path, key) for path, x in self._readings.items() for key in x.heads}

@@ -113,6 +113,9 @@ class Collector:
         total = sum(x.numel() * x.element_size() for x in self.tensors.values())
         tensors = list(self.tensors.items())
         slices = {name: (part.whole, part.begin) for name, part in self._slices.items()}
+        for name, tensor in tensors if group is not None else ():  # Such as a moving average.
+            if (extent := native.extent_of(tensor)) is not None:
+                slices.setdefault(name, (tuple(extent[0]), extent[1]))
         try:
             with progress("Saving", total if group is None or group.rank == 0 else 0) as report:
                 if slices or (group is not None and group.size > 1):

@@ -213,7 +213,7 @@ def remove_overrides(root: nn.Module, parallel: DataParallel) -> None:
     parallel_models.discard(parallel)
 
 
-def _cast(value: Any, wanted: torch.dtype, given: torch.dtype) -> Any:
+def cast(value: Any, wanted: torch.dtype, given: torch.dtype) -> Any:
     return mapped(value, lambda x: x.to(wanted) if x.dtype == given else x)
 
 
@@ -259,7 +259,7 @@ class UnitCall(MethodOverride):
                 stack.callback(setattr, parallel, "depth", parallel.depth - 1)
                 lowered = None if parallel.pinned else parallel.compute_dtype
                 if lowered is not None:
-                    args, kwargs = _cast((args, kwargs), lowered, torch.float32)
+                    args, kwargs = cast((args, kwargs), lowered, torch.float32)
                 finish = None
                 if (precision := parallel.autocast) and (is_outermost or self.number == 0):
                     finish = precision.outputs()
@@ -271,7 +271,7 @@ class UnitCall(MethodOverride):
                 finally:
                     set_eval_frame(None)
                 if lowered is not None and self.number == 0:
-                    result = _cast(result, torch.float32, lowered)
+                    result = cast(result, torch.float32, lowered)
                 if finish is not None and self.number == 0:
                     result = finish(result)
                 return self._hand_over(result)

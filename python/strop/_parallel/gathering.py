@@ -13,13 +13,14 @@ from strop._native import native
 from strop._parallel.data_parallel import (
     DataParallel,
     MethodOverride,
-    UnitCall,
+    broadcast_buffers,
     parallel_models_in,
     remove_overrides,
     slice_of,
 )
+from strop._parallel.methods import is_unit
 from strop._parallel.optimizer_state import serve_optimizer_states
-from strop._private import CALL, LOAD, SAVE
+from strop._private import LOAD, SAVE
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -74,6 +75,13 @@ class _Loading(MethodOverride):
     def __call__(self, state: dict[str, Any], prefix: str, facts: Any, *reports: Any) -> None:
         module: Any = self.module()
         numbers = self.parallel.numbers_in(module, recurse=False)
+        for name in _private.parameters_of(module):
+            value = state.get(prefix + name)
+            if isinstance(value, Tensor) and native.sliced_from(value) is not None:
+                raise RuntimeError(
+                    f"'{prefix}{name}' in this state dict is a slice, and must be whole; "
+                    "make it inside `with strop.gathered(model):`, or copy_ it to the parameter"
+                )
         facts = {**facts, "assign_to_params_buffers": False}  # It would drop the sharded ones.
         with _pinned(self.parallel, numbers, "load_state_dict()", native.Keep.own):
             self.__func__(module, state, prefix, facts, *reports)
@@ -117,11 +125,13 @@ def _is_rebuilt(root: nn.Module, parallel: DataParallel) -> bool:
 def _shard_again(root: nn.Module, parallel: DataParallel) -> None:
     """The old engine goes away with its pins, so the parameters stay whole until the new one."""
     assert parallel.again is not None
-    units = [m for m in root.modules() if isinstance(vars(m).get(CALL), UnitCall) and m is not root]
+    units = [module for module in root.modules() if is_unit(module) and module is not root]
     remove_overrides(root, parallel)
     for parameter in root.parameters():
         parameter.grad = None
     parallel.again(root, units=units)
+    if parallel.engine is not None and parallel.engine.buffers is not None:
+        broadcast_buffers(root)
 
 
 @contextlib.contextmanager

@@ -13,16 +13,12 @@ from torch import Tensor, nn
 from strop import _private
 from strop._common.nested import mapped, tensors_in
 from strop._native import native
-from strop._parallel.data_parallel import DataParallel, MethodOverride, UnitCall, slice_of
+from strop._parallel.data_parallel import DataParallel, MethodOverride, UnitCall, cast, slice_of
 from strop._parallel.method_reads import own_methods, reads_of
 from strop._private import CALL, outside_dynamo, set_eval_frame
 
 Holders = dict[int, int]  # The unit that holds each parameter, by their numbers.
 _MARKING = "mark_forward_method"
-
-
-def _cast(value: Any, wanted: torch.dtype, given: torch.dtype) -> Any:
-    return mapped(value, lambda x: x.to(wanted) if x.dtype == given else x)
 
 
 class _Entrance(MethodOverride):
@@ -92,7 +88,7 @@ class _Entrance(MethodOverride):
             parallel.depth += 1
             stack.callback(setattr, parallel, "depth", parallel.depth - 1)
             if lowered is not None:
-                args, kwargs = _cast((args, kwargs), lowered, torch.float32)
+                args, kwargs = cast((args, kwargs), lowered, torch.float32)
             if precision is not None:
                 finish = precision.outputs()
                 args, kwargs = precision.inputs((args, kwargs))
@@ -103,7 +99,7 @@ class _Entrance(MethodOverride):
             finally:
                 set_eval_frame(None)
             if lowered is not None:
-                result = self._changed(result, lambda x: _cast(x, torch.float32, lowered))
+                result = self._changed(result, lambda x: cast(x, torch.float32, lowered))
             if precision is not None:
                 result = self._changed(result, finish)
             shards: Any = parallel.shards
@@ -159,6 +155,7 @@ class _Generate(_Method):
     def _enter(self, handler: Any, args: Any, kwargs: Any) -> Any:
         if not self._needs_others():
             return super()._enter(handler, args, kwargs)
+        self.parallel.group.meet("generate() outside strop.gathered")
         self.parallel.check()  # A rank may make no call.
         with contextlib.closing(native.Join([self.parallel.shards])) as join:  # type: ignore[list-item]
             set_eval_frame(handler)

@@ -45,6 +45,8 @@ def _keys(state: State) -> list[Any]:
 
 def _sliced(kept: Any, part: Slice) -> Any:
     def change(name: str, value: Any) -> Any:
+        if isinstance(value, Tensor) and value.shape == part.shape:
+            return value
         return mapped(value, lambda x: part.of(x).clone() if is_whole_state(name, x, part) else x)
 
     if not isinstance(kept, dict) or part.whole == part.shape:

@@ -37,6 +37,14 @@ def _initialise(original: Callable[..., Any], tensor: Any, *args: Any, **kwargs:
     return original(tensor, *args, **kwargs)
 
 
+def _copy(original: Callable[..., Tensor], tensor: Tensor, memo: dict[int, Any]) -> Tensor:
+    """Torch copies the storage, which is a whole unit's, and would lose the mark."""
+    if type(tensor) is not Tensor or tensor.requires_grad or native.extent_of(tensor) is None:
+        return original(tensor, memo)
+    with guarding(True):
+        return tensor.clone()
+
+
 def _why_not_captured(tensor: Tensor) -> str | None:
     """A capture would hide its ops from the guard."""
     return native.sliced_from(tensor) and "it uses a slice of a sharded parameter"
@@ -46,6 +54,7 @@ def _why_not_captured(tensor: Tensor) -> str | None:
 def _watch() -> None:
     native.guard_indexing(Tensor)
     native.guard_indexing(nn.Parameter)
+    _private.intercept(Tensor, "__deepcopy__", _copy)
     _private.intercept_printing(_print)
     _private.intercept_initialisers(_initialise)
     _private.keep_from_dynamo(_why_not_captured)

@@ -1,5 +1,6 @@
 #include "distributed/slices/formula.h"
 
+#include <ATen/ops/cat.h>
 #include <ATen/ops/linalg_vector_norm.h>
 #include <ATen/ops/stack.h>
 #include <ATen/ops/zeros.h>
@@ -43,27 +44,13 @@ void list_reductions(const Formula& formula, Values& seen, std::vector<const For
 at::Tensor others_terms(Group& group, const std::string& what,
                         const std::vector<const Formula*>& reductions) {
   const Unobserved unobserved;
-  const at::Tensor own = at::zeros({std::ssize(reductions), 2}, at::dtype(at::kDouble));
+  const at::Tensor own = at::zeros({std::ssize(reductions)}, at::dtype(at::kDouble));
   auto* next = own.mutable_data_ptr<double>();
-  for (const Formula* each : reductions) {
+  for (const Formula* each : reductions)
     *next++ = std::pow(each->own.item<double>(), each->order.value_or(1));
-    *next++ = static_cast<double>(each->count);
-  }
   const at::Tensor all = group.all_gather(what, own);
-  const auto told = all.accessor<double, 3>();
-  at::Tensor terms = at::zeros({std::ssize(reductions)}, own.options());
-  for (int i = 0; i < std::ssize(reductions); ++i) {
-    double sum = 0;
-    double count = 0;
-    for (int rank = 0; rank < group.size(); ++rank) {
-      sum += rank == group.rank() ? 0 : told[rank][i][0];
-      count += told[rank][i][1];
-    }
-    // Several ranks may have the same slice.
-    const double copies = count > 0 ? count / static_cast<double>(reductions[i]->whole_count) : 1;
-    if (copies > 1) sum -= (copies - 1) * told[group.rank()][i][0];
-    terms.mutable_data_ptr<double>()[i] = sum / copies;
-  }
+  at::Tensor terms = own.zero_();
+  for (const int peer : group.shard_peers()) terms.add_(all[peer]);
   return terms;
 }
 
@@ -73,7 +60,7 @@ at::Tensor completed(const Formula& reduction, const at::Tensor& others) {
     const at::Tensor sum = own.add(others.to(own.options()));
     return reduction.divisor == 1 ? sum : sum.div(reduction.divisor);
   }
-  const at::Tensor rest = others.clamp_min(0).pow(1 / *reduction.order).to(own.options());
+  const at::Tensor rest = others.pow(1 / *reduction.order).to(own.options());
   return at::linalg_vector_norm(at::stack({own, rest.expand_as(own)}), *reduction.order, 0);
 }
 
@@ -100,11 +87,9 @@ std::shared_ptr<const Formula> formula_of_reduction(const c10::OperatorHandle& o
   if (result.is_complex() || result.numel() != 1) return nullptr;
   auto formula = std::make_shared<Formula>();
   formula->own = result;
-  formula->count = slice.numel();
-  formula->whole_count = mark_of(slice)->whole_count;
   if (name == "mean") {  // That of an empty slice is not a number.
     formula->own = slice.sum(result.scalar_type()).view(result.sizes());
-    formula->divisor = static_cast<double>(formula->whole_count);
+    formula->divisor = static_cast<double>(mark_of(slice)->whole_count);
   } else if (name.ends_with("norm")) {
     formula->order = order_of(op, arguments);
     if (!formula->order) return nullptr;
@@ -146,7 +131,7 @@ std::shared_ptr<const Formula> formula_of_op(const c10::OperatorHandle& op,
   return formula;
 }
 
-at::Tensor whole_value(const at::Tensor& tensor) {
+at::Tensor whole_value(const at::Tensor& tensor, bool is_for_slices) {
   const Mark& mark = *mark_of(tensor);
   const std::shared_ptr<Group> group = mark.origin->group.lock();
   require(group != nullptr, "the sharded model with '", mark.origin->name, "' no longer exists");
@@ -156,16 +141,26 @@ at::Tensor whole_value(const at::Tensor& tensor) {
   std::vector<const Formula*> reductions;
   list_reductions(*mark.formula, values, reductions);
   const at::Tensor others = others_terms(*group, what, reductions);
+  std::vector<at::Tensor> wholes;
+  wholes.reserve(reductions.size());
   for (int i = 0; i < std::ssize(reductions); ++i)
-    values[reductions[i]] = completed(*reductions[i], others[i]);
-  at::Tensor whole = value_of(*mark.formula, values);
-  if (!tensor.requires_grad() || !whole.requires_grad()) return whole.detach();
-  // Each rank's loss has this value in it, and only this rank has the slices.
-  whole.register_hook([group, what](const at::Tensor& gradient) {
-    return gradient.defined() ? group->all_gather("backward() for " + what, gradient).mean(0)
-                              : gradient;
-  });
-  return whole;
+    wholes.push_back(completed(*reductions[i], others[i]).to(at::kDouble).view(1));
+  const at::Tensor joined = at::cat(wholes);
+  // Every rank's loss depends on these, and only this rank has its slices. Ranks' losses are
+  // averaged, while what comes through different slices adds up.
+  if (joined.requires_grad()) {
+    const int parts = is_for_slices ? group->shards() : 1;
+    joined.register_hook([group, what, parts](const at::Tensor& gradient) {
+      if (!gradient.defined()) return gradient;
+      return group->all_gather("backward() for " + what, gradient).mean(0).mul(parts);
+    });
+  }
+  for (int i = 0; i < std::ssize(reductions); ++i) {
+    const at::Tensor& own = reductions[i]->own;
+    values[reductions[i]] = joined[i].to(own.scalar_type()).view(own.sizes());
+  }
+  const at::Tensor whole = value_of(*mark.formula, values);
+  return tensor.requires_grad() ? whole : whole.detach();
 }
 
 }  // namespace strop::distributed

@@ -18,8 +18,6 @@ struct Formula {
   at::Tensor own;               ///< Its value on this rank.
   std::optional<double> order;  ///< Of a norm.
   double divisor = 1;
-  int64_t count = 0;
-  int64_t whole_count = 0;
 
   // The second.
   std::optional<c10::OperatorHandle> op;
@@ -42,6 +40,7 @@ std::shared_ptr<const Formula> formula_of_op(const c10::OperatorHandle& op,
                                              const torch::jit::Stack& arguments,
                                              std::vector<Operand> operands);
 /// What one process would have for this tensor, which has a formula. Every rank must call this.
-at::Tensor whole_value(const at::Tensor& tensor);
+/// It `is_for_slices` if it is to be combined with them, and not with a loss or an activation.
+at::Tensor whole_value(const at::Tensor& tensor, bool is_for_slices);
 
 }  // namespace strop::distributed

@@ -95,7 +95,7 @@ class Judgement {
   void complete(Operand& operand) {
     if (!mark_of(operand.tensor)->formula)
       refuse("would take what was computed from a slice for the whole parameter's");
-    const at::Tensor whole = whole_value(operand.tensor);
+    const at::Tensor whole = whole_value(operand.tensor, result_.kind != Kind::local);
     if (!operand.is_written) return operand.replace(arguments_, whole);
     mark_of(operand.tensor)->kind = Kind::none;
     if (!operand.tensor.is_view()) operand.tensor.detach_();

@@ -26,17 +26,6 @@ std::vector<std::vector<Range>> ranges_of(Group& group, const std::string& what,
   return ranges;
 }
 
-/// Of the ranks that have the same elements as `sender`, the nearest to `taker` sends them.
-bool sends_to(int taker, int sender, const std::vector<Range>& ranges) {
-  const auto distance = [&](int rank) { return std::pair(std::abs(rank - taker), rank); };
-  for (int rank = 0; rank < std::ssize(ranges); ++rank) {
-    if (ranges[rank].count > 0 && ranges[rank].begin == ranges[sender].begin &&
-        distance(rank) < distance(sender))
-      return false;
-  }
-  return ranges[sender].count > 0;
-}
-
 }  // namespace
 
 std::vector<at::Tensor> gather_wholes(Group& group, const std::string& what,
@@ -56,11 +45,10 @@ std::vector<at::Tensor> gather_wholes(Group& group, const std::string& what,
       wholes[i] = at::empty(portion.sizes, slice.options());
       ranges[i][own].of(wholes[i]).copy_(slice);
     }
-    for (const int peer : group.peers()) {
-      if (takes(own) && sends_to(own, peer, ranges[i]))
+    for (const int peer : group.shard_peers()) {
+      if (takes(own) && ranges[i][peer].count > 0)
         messages.push_back(Message::from(peer, ranges[i][peer].of(wholes[i])));
-      if (takes(peer) && sends_to(peer, own, ranges[i]))
-        messages.push_back(Message::to(peer, slice));
+      if (takes(peer) && slice.numel() > 0) messages.push_back(Message::to(peer, slice));
     }
   }
   group.exchange(what, messages);

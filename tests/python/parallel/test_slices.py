@@ -57,6 +57,8 @@ PENALTIES = [
     lambda m, loss: loss + (m.embed.weight - m.embed.weight.mean()).square().mean(),
     lambda m, loss: loss / m.embed.weight.data.norm(),
     lambda m, loss: loss + functional.mse_loss(m.embed.weight, m.embed.weight.detach() * 0.5),
+    lambda m, loss: loss + (m.embed.weight / m.embed.weight.norm()).abs().sum(),
+    lambda m, loss: loss + loss.detach().square() * m.embed.weight.norm() / 100,
     accumulated,
     in_place,
 ]
@@ -223,6 +225,37 @@ def test_slices_are_read_on_purpose_by_one_rank_and_written_element_by_element()
             twins[0].data.copy_(twins[2])
 
     on_ranks(2, body)
+
+
+class Average:
+    def __init__(self, model):
+        self.values = [p.detach().clone() for p in model.parameters()]
+
+    def state_dict(self):
+        return {"values": self.values}
+
+    def load_state_dict(self, state):
+        self.values = copy.deepcopy(state["values"])
+
+
+def test_averages_of_slices_are_saved_whole(tmp_path):
+    def state_of(model):
+        halves = {name: p.detach() * 0.5 for name, p in model.named_parameters()}
+        return {"model": model, "halves": halves, "average": Average(model)}
+
+    def body(rank):
+        strop.save(state_of(pair()[0]), tmp_path / "a")
+        state = state_of(strop.shard(seeded(seed=1)))
+        strop.load(state, tmp_path / "a")
+        strop.save(state, tmp_path / "b")
+        with refused():
+            state["model"].load_state_dict(state["halves"], strict=False)
+
+    on_ranks(2, body)
+    found, expected = state_of(seeded(seed=2)), state_of(seeded())
+    strop.load(found, tmp_path / "b")
+    torch.testing.assert_close(found["halves"], expected["halves"])
+    torch.testing.assert_close(found["average"].values, expected["average"].values)
 
 
 def test_the_guard_is_on_in_a_closure_and_after_a_step_that_fails():
