@@ -92,7 +92,8 @@ int64_t tasks_on(int64_t node, const std::string& counts) {
   for (int64_t tasks = 0; in >> tasks; in.ignore()) {
     int64_t nodes = 1;
     if (in.peek() == '(') (in.ignore(2) >> nodes).ignore();
-    if ((node -= nodes) < 0) return tasks;
+    if (node < nodes) return tasks;
+    node -= nodes;
   }
   return 0;
 }

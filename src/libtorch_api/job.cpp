@@ -25,12 +25,14 @@ struct Model {
   std::map<const void*, int> numbers;  // Of the units' modules, and of the parameters.
 };
 
-/// A program's command and its arguments name files from here, wherever it has gone since.
-const std::string kFirstFolder = []() noexcept {
+std::string current_folder() noexcept {
   std::error_code error;
   const std::filesystem::path folder = std::filesystem::current_path(error);
   return error ? "." : folder.string();
-}();
+}
+
+/// A program's command and its arguments name files from here, wherever it has gone since.
+const std::string kFirstFolder = current_folder();
 
 std::mutex listing;
 std::vector<std::weak_ptr<Model>> models;

@@ -83,7 +83,8 @@ def class_named(name: str) -> type | None:
         seen: dict[int, type] = {}
         pending: list[type] = [object]
         while pending:
-            new = {id(x): x for x in type.__subclasses__(pending.pop()) if id(x) not in seen}
+            below: list[type] = type.__subclasses__(pending.pop())
+            new = {id(x): x for x in below if id(x) not in seen}
             seen |= new
             pending += new.values()
         alike = [x for x in seen.values() if x.__qualname__ == path and _name_of(x) == name]
