@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from strop import _checkpoint, _parallel, _private
+from strop import _checkpoint, _parallel
 from strop._common import random_state
 from strop._common.calls import check_module
 from strop._common.nested import mapped
@@ -23,6 +23,7 @@ from strop._common.paths import PathLike
 from strop._common.wrappers import unwrap
 from strop._job import fabric_objects
 from strop._job.data_loader import Loader
+from strop._job.empty_init import parameters_on_meta, warn_of_lost_writes
 from strop._job.options import Options
 from strop._job.rank import Rank
 from strop._job.strategy import Accelerator, Strategy
@@ -37,17 +38,6 @@ _stepping: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()  # Those that tell c
 
 def _listed(given: Any) -> list[Any]:
     return list(given) if isinstance(given, list | tuple) else [] if given is None else [given]
-
-
-def _parameter_on_meta(module: nn.Module, name: str, parameter: Any) -> nn.Parameter | None:
-    """Only one that its module has just made, and can fill again."""
-    if type(parameter) is not nn.Parameter or parameter.is_meta:
-        return None
-    if _private.parameters_of(module).get(name) is not None or _private.shares_memory(parameter):
-        return None
-    if _private.own_initialiser(module) is None:
-        return None
-    return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
 
 def _check_path(path: Any, method: str) -> None:
@@ -153,10 +143,7 @@ class Job(Rank):
     @contextlib.contextmanager
     def init_module(self, empty_init: bool | None = None) -> Iterator[None]:
         """As `init_tensor`. With `empty_init`, it is `setup` that fills parameters."""
-        with self.init_tensor(), contextlib.ExitStack() as stack:
-            if empty_init:
-                register: Any = nn.modules.module.register_module_parameter_registration_hook
-                stack.enter_context(register(_parameter_on_meta))
+        with self.init_tensor(), parameters_on_meta() if empty_init else contextlib.nullcontext():
             yield
 
     def sharded_model(self) -> contextlib.AbstractContextManager[None]:
@@ -187,6 +174,7 @@ class Job(Rank):
         options, group, plain = self._options, self._group, unwrap(module)
         splits, units = options.strategy == "shard", options.units
         if not parallel_models_in(module):  # That is refused below, and must change nothing.
+            warn_of_lost_writes(plain)
             if self._true_dtype is not None:
                 getattr(module, _CASTS[self._true_dtype])()
             for tensor in (*module.parameters(), *module.buffers()) if move_to_device else ():

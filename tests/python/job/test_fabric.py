@@ -4,6 +4,7 @@ import argparse
 import copy
 import functools
 import inspect
+import itertools
 import os
 import pickle
 import typing
@@ -23,7 +24,17 @@ from torch.distributed.fsdp import MixedPrecision, wrap
 from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
 
 import strop
-from ranks import Block, Tied, adamw, assert_same_state, on_ranks, seeded, train
+from ranks import (
+    Block,
+    Tied,
+    adamw,
+    assert_same_state,
+    batch,
+    next_id_loss,
+    on_ranks,
+    seeded,
+    train,
+)
 
 
 def fabric_here(**options):
@@ -151,8 +162,8 @@ class Classifier(lightning.LightningModule):
     def forward(self, x):
         return self.head(self.blocks(x * self.scale + torch.ones(10)))
 
-    def training_step(self, batch):
-        loss = nn.functional.cross_entropy(self(batch[0]), batch[1])
+    def training_step(self, pair):
+        loss = nn.functional.cross_entropy(self(pair[0]), pair[1])
         self.log("loss", loss)
         return loss
 
@@ -183,8 +194,8 @@ def fit(fabric, path):
     loader = fabric.setup_dataloaders(DataLoader(data, 4, shuffle=True))
     losses, shares, speed = [], [], ThroughputMonitor(fabric)
     for epoch in range(2):
-        for batch in loader:
-            loss = model.training_step(batch)
+        for pair in loader:
+            loss = model.training_step(pair)
             fabric.backward(loss)
             optimizer.step()
             optimizer.zero_grad()
@@ -239,6 +250,56 @@ def test_bf16_true_casts_a_model_that_was_built_in_float32(with_gradients):
     assert torch.get_default_dtype() == torch.float32
 
 
+def test_a_write_to_an_empty_model_is_not_lost_in_silence(recwarn):
+    job, source = strop.Job("ddp"), Tied()
+    with job.init_module(empty_init=True):
+        written, assigned, untouched = Tied(), Tied(), Tied()
+    assigned.load_state_dict(source.state_dict(), assign=True)
+    assert_same_state(job.setup(assigned), source, 0)
+    job.setup(untouched)
+    assert not recwarn
+    nn.init.zeros_(written.blocks[1].down.weight)
+    with pytest.warns(UserWarning, match="'blocks.1.down' is lost"):
+        job.setup(written)
+
+
+def test_a_pretraining_script_resumes(tmp_path):
+    """In litgpt's manner: FSDP's options, and initialisers that are set on instances."""
+
+    def pretrain(job, steps):
+        job.seed_everything(0)
+        with job.init_module(empty_init=True):
+            model = Tied()
+        layer = model.blocks[1].down
+        layer.reset_parameters = lambda: [nn.init.constant_(p, 0.25) for p in layer.parameters()]
+        model = job.setup(model)
+        assert model.state_dict()["blocks.1.down.bias"].eq(0.25).all()
+        optimizer = job.setup_optimizers(adamw(model))
+        loader = job.setup_dataloaders(DataLoader(batch(0), 2 // job.world_size))
+        state = {"model": model, "optimizer": optimizer, "data": loader, "step": 0}
+        if (path := tmp_path / str(job.world_size)).exists():
+            job.load(path, state)
+        for ids in itertools.islice(loader, steps):
+            job.backward(next_id_loss(model, ids))
+            job.clip_gradients(model, optimizer, max_norm=1)
+            optimizer.step()
+            optimizer.zero_grad()
+            state["step"] += 1
+        job.save(path, state)
+        return model
+
+    def body(rank):
+        expected = pretrain(strop.Job("single"), 3) if rank == 0 else None
+        options = {"auto_wrap_policy": {Block}, "state_dict_type": "full"}
+        for steps in (1, 2):
+            strategy = strategies.FSDPStrategy(sharding_strategy="HYBRID_SHARD", **options)
+            state = pretrain(strop.Job(strategy, devices=2), steps).state_dict()
+        if expected is not None:
+            torch.testing.assert_close(dict(state), dict(expected.state_dict()))
+
+    on_ranks(2, body)
+
+
 def test_run_launches_and_a_lightning_module_can_still_be_copied():
     class Training(strop.Job):
         def run(self, k):
@@ -265,7 +326,7 @@ def test_samplers_describe_this_ranks_share():
                 before = list(loader.batch_sampler)
                 seen = [x.tolist() for x in loader]
                 assert before == seen == list(loader.batch_sampler)
-                assert list(loader.sampler) == [x for batch in seen for x in batch]
+                assert list(loader.sampler) == [x for each in seen for x in each]
                 assert len(loader.sampler) == sum(map(len, seen))
                 assert len(loader.batch_sampler) == len(seen)
         loader = job.setup_dataloaders(DataLoader(data, 4, drop_last=True))
