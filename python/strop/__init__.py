@@ -1,6 +1,8 @@
 """Strop makes a PyTorch model faster and leaves it the same model."""
 
+from importlib import import_module as _import_module
 from importlib import metadata as _metadata
+from types import ModuleType as _ModuleType
 
 from strop import _installation, _moved, features  # noqa: F401
 from strop._checkpoint import LoadError, LoadResult, load, save
@@ -42,3 +44,10 @@ __all__ = [
     "tune",
     "unwrap",
 ]
+
+
+def __getattr__(name: str) -> _ModuleType:
+    """These two import their libraries, so they wait until they are asked for."""
+    if name in ("lightning", "transformers"):
+        return _import_module(f"strop.{name}")
+    raise AttributeError(f"module 'strop' has no attribute {name!r}")
