@@ -34,7 +34,7 @@ class Sharding:
         joined = dist.get_world_size() if dist.is_initialized() else 1
         if joined != ranks:
             raise ValueError(
-                f"the trainer divides its data among {ranks} of the {joined} ranks that were started"
+                f"the trainer divides its data among {ranks} ranks, but {joined} were started"
             )
         if ranks > 1 and any(each.engine is None for each in found):
             raise ValueError(
