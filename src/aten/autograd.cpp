@@ -316,6 +316,20 @@ at::Tensor view_of(const at::Tensor& base, const at::Tensor& like, bool is_detac
   if (source.sizes() == like.sizes() && source.strides() == like.strides() &&
       source.storage_offset() == like.storage_offset())
     return source;
+  // The gradient of as_strided is a new tensor, where those of a reshape and a transpose are views.
+  if (source.is_contiguous() && like.is_non_overlapping_and_dense() &&
+      source.numel() == like.numel() && source.storage_offset() == like.storage_offset()) {
+    const Dims order = Layout{like.sizes().vec(), like.strides().vec()}.order();
+    Dims sizes(order.size());
+    Dims back(order.size());
+    for (size_t i = 0; i < order.size(); ++i) {
+      sizes[i] = like.size(order[i]);
+      back[order[i]] = static_cast<int64_t>(i);
+    }
+    at::Tensor view = source.view(sizes);
+    if (!std::ranges::is_sorted(order)) view = view.permute(back);
+    if (view.strides() == like.strides()) return view;
+  }
   return source.as_strided(like.sizes(), like.strides(), like.storage_offset());
 }
 

@@ -12,7 +12,15 @@ from torch.utils.checkpoint import checkpoint
 
 import strop
 from nets import Branches, Net, Rounded, image, mlp
-from oracle import Function, assert_same, assert_same_gradients, check_step, on_engine, weighted_sum
+from oracle import (
+    Function,
+    assert_same,
+    assert_same_gradients,
+    check_step,
+    on_engine,
+    tensors_in,
+    weighted_sum,
+)
 
 pytestmark = pytest.mark.usefixtures("with_gradients")
 
@@ -266,6 +274,13 @@ def test_autocast():
     assert_same(*results, tolerance=1e-2)
     assert_same_gradients(model, plain, 1e-2)
     assert strop.explain(model).engine_calls == 1
+
+
+@pytest.mark.parametrize("make", [lambda: nn.Linear(4, 4), lambda: nn.GRU(4, 4, batch_first=True)])
+def test_a_reshaped_or_transposed_result_passes_its_gradient_on_without_a_copy(make):
+    model = strop.compile(make())
+    result = tensors_in(check_step(model, torch.randn(2, 3, 4)))[0]
+    assert not result.grad_fn.name().startswith("AsStrided")
 
 
 class Aliasing(nn.Module):
