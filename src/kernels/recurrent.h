@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "base/team.h"
@@ -53,8 +54,11 @@ struct Recurrence {
   int64_t gates() const { return cell == Cell::lstm ? 4 : 3; }
   int64_t gate_count() const { return width * gates(); }
   int64_t packed_floats() const { return gate_count() * ((width + 15) / 16 * 16); }
-  /// Whether a forward pass reads the weights often enough to pay for packing them.
-  bool gains_from_packing() const { return batch > 4 || (batch > 1 && steps >= 8); }
+  /// Read in place, each row of weights costs a sum across lanes for each item in each step.
+  /// Packing it costs as much as one such sum for every four elements.
+  bool gains_from_packing() const {
+    return batch > 2 && 4 * steps * batch >= std::max<int64_t>(width, 64);
+  }
   double step_cycles() const {
     return static_cast<double>(batch + 2) * static_cast<double>(gate_count()) *
            static_cast<double>(width + 32) / 16;

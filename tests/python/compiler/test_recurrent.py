@@ -102,6 +102,12 @@ def test_frozen_weights_get_no_gradient_and_the_others_their_own_memory(cell):
     assert_native(model)
 
 
+def test_the_result_may_be_written_to_and_the_batch_may_be_empty():
+    model = strop.compile(nn.GRU(4, 8, 2, batch_first=True))
+    check_gradients(model, torch.randn(3, 5, 4), loss=lambda x: weighted_sum(x[0].mul_(2)))
+    check_gradients(model, torch.randn(0, 5, 4))
+
+
 @cells
 def test_states_pass_from_call_to_call(cell):
     plain = cell(4, 8)
@@ -226,5 +232,5 @@ def test_an_exported_layer_trains_at_other_sizes(tmp_path):
 @torch.no_grad()
 def test_inference_with_packed_weights_and_without(cell):
     model = strop.compile(cell(5, 200))
-    for steps, batch in (2, 3), (9, 3), (3, 37):
+    for steps, batch in (2, 7), (20, 3), (3, 37):
         check_call(model, torch.randn(steps, batch, 5))
