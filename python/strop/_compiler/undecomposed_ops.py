@@ -76,7 +76,8 @@ def _no_rows(grad: Tensor, _indices: Tensor, rows: int, *_: Any) -> Tensor:
 
 
 def _no_bag_rows(grad: Tensor, indices: Tensor, *rest: Any) -> Tensor:
-    return _no_rows(grad, indices, rest[3])
+    rows: Tensor = _no_rows(grad, indices, rest[3])
+    return rows
 
 
 def whole_sparse_gradients() -> contextlib.AbstractContextManager[None]:
