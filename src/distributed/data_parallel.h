@@ -2,8 +2,8 @@
 
 #include <mutex>
 
-#include "distributed/group.h"
 #include "distributed/internals.h"
+#include "distributed/ranks/group.h"
 
 namespace strop::distributed {
 

@@ -4,7 +4,7 @@
 #include <variant>
 
 #include "aten/checkpoint.h"
-#include "distributed/units.h"
+#include "distributed/sharded/units.h"
 #include "strop/job.h"
 
 // What is needed of libtorch's modules and optimizers, whose headers are slow to compile.

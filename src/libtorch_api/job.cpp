@@ -6,8 +6,8 @@
 #include <mutex>
 
 #include "distributed/launch.h"
-#include "distributed/replicas.h"
-#include "distributed/shards.h"
+#include "distributed/replicated/replicas.h"
+#include "distributed/sharded/shards.h"
 #include "libtorch_api/frontend.h"
 #include "libtorch_api/sharded_state.h"
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "aten/checkpoint.h"
-#include "distributed/group.h"
+#include "distributed/ranks/group.h"
 #include "strop/state.h"
 
 // What state.cpp and job.cpp need of each other.

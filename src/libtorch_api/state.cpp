@@ -5,8 +5,8 @@
 #include <set>
 
 #include "base/dotted_path.h"
-#include "distributed/files.h"
-#include "distributed/random_state.h"
+#include "distributed/ranks/files.h"
+#include "distributed/ranks/random_state.h"
 #include "libtorch_api/frontend.h"
 #include "libtorch_api/sharded_state.h"
 #include "store/omissions.h"

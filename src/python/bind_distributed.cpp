@@ -4,12 +4,12 @@
 #include <pybind11/stl/filesystem.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include "distributed/files.h"
 #include "distributed/launch.h"
 #include "distributed/loader_position.h"
 #include "distributed/optimizer_check.h"
-#include "distributed/replicas.h"
-#include "distributed/shards.h"
+#include "distributed/ranks/files.h"
+#include "distributed/replicated/replicas.h"
+#include "distributed/sharded/shards.h"
 #include "distributed/uneven/join.h"
 #include "python/bindings.h"
 #include "python/exceptions.h"

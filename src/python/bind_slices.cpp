@@ -3,7 +3,7 @@
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include "distributed/shards.h"
+#include "distributed/sharded/shards.h"
 #include "distributed/slices/marks.h"
 #include "distributed/slices/wholes.h"
 #include "python/bindings.h"

@@ -1,7 +1,7 @@
 // What a checkpoint holds besides tensors: how the state is nested, and the random state.
 #include <pybind11/stl.h>
 
-#include "distributed/random_state.h"
+#include "distributed/ranks/random_state.h"
 #include "python/bindings.h"
 #include "store/parameter_groups.h"
 #include "store/state.h"

@@ -251,7 +251,7 @@ class UnitCall(MethodOverride):
                 if is_outermost and (self.number == 0 or parallel.blank):
                     parallel.check()
                 if parallel.engine is not None and not parallel.wholly_pinned:
-                    if is_outermost and self.number == 0:
+                    if self.number == 0:
                         parallel.engine.share_buffers()
                     parallel.engine.enter(self.number)
                     stack.callback(parallel.engine.leave, self.number)

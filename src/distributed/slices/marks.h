@@ -7,7 +7,7 @@
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
 #include "base/layout.h"
-#include "distributed/group.h"
+#include "distributed/ranks/group.h"
 
 namespace c10 {
 class OperatorHandle;

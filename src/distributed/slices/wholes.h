@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/layout.h"
-#include "distributed/group.h"
+#include "distributed/ranks/group.h"
 
 namespace strop::distributed {
 

@@ -1,4 +1,4 @@
-#include "distributed/tape.h"
+#include "distributed/sharded/tape.h"
 
 namespace strop::distributed {
 

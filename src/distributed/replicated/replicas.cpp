@@ -1,4 +1,4 @@
-#include "distributed/replicas.h"
+#include "distributed/replicated/replicas.h"
 
 #include <ATen/ops/div.h>
 #include <ATen/ops/empty.h>
@@ -6,7 +6,7 @@
 
 #include "aten/internals.h"
 #include "aten/result_memory.h"
-#include "distributed/sparse_mean.h"
+#include "distributed/replicated/sparse_mean.h"
 
 namespace strop::distributed {
 namespace {
@@ -16,6 +16,19 @@ constexpr char kDense = 'd';
 
 bool any_has(const std::vector<std::string>& ranks, size_t number, char stage) {
   return std::ranges::any_of(ranks, [&](const std::string& each) { return each[number] == stage; });
+}
+
+/// Of texts that are equally long on all ranks, which saves the round that would tell their
+/// lengths.
+std::vector<std::string> gather_stages(Group& group, const std::string& what,
+                                       const std::string& own) {
+  const Unobserved unobserved;
+  const at::Tensor letters = at::empty({std::ssize(own)}, at::dtype(at::kByte));
+  std::ranges::copy(own, static_cast<char*>(letters.mutable_data_ptr()));
+  std::vector<std::string> ranks;
+  for (const at::Tensor& row : group.all_gather(what, letters).unbind())
+    ranks.emplace_back(static_cast<const char*>(row.const_data_ptr()), own.size());
+  return ranks;
 }
 
 }  // namespace
@@ -80,7 +93,7 @@ void Replicas::begin(bool is_idle, int early) {
   for (size_t i = 0; i < parameters_.size(); ++i) {
     if (is_sparse_[i]) expected[i] = kSettled;
   }
-  plan(group_->all_gather("backward()", expected), kAwaited);
+  plan(gather_stages(*group_, "backward()", expected), kAwaited);
 }
 
 void Replicas::arrive(int number) {
@@ -182,7 +195,7 @@ void Replicas::end_pass() {
     if (!gradient.defined()) own[i] = kSettled;
     own += gradient.defined() && !gradient.is_sparse() ? kDense : ' ';
   }
-  std::vector<std::string> ranks = group_->all_gather("the end of backward()", own);
+  std::vector<std::string> ranks = gather_stages(*group_, "the end of backward()", own);
   std::vector<bool> is_late(parameters_.size());
   std::vector<bool> is_done(parameters_.size());
   std::vector<const Parameter*> sparse;

@@ -1,9 +1,9 @@
 #pragma once
 
-#include "distributed/flat.h"
-#include "distributed/reduction.h"
-#include "distributed/tape.h"
-#include "distributed/units.h"
+#include "distributed/sharded/flat.h"
+#include "distributed/sharded/reduction.h"
+#include "distributed/sharded/tape.h"
+#include "distributed/sharded/units.h"
 
 namespace strop::distributed {
 
@@ -51,6 +51,7 @@ class Shards final : public DataParallel {
     int users = 0;           // Calls and passes for which it is shown.
     bool has_memory = false;
     bool is_current = false;  // The buffers have the slices' values, or soon will.
+    bool overlaps = true;     // Its exchanges go on while another unit computes.
     int successor = -1;       // The unit that was called after it, last time.
   };
   struct Call {
@@ -69,6 +70,7 @@ class Shards final : public DataParallel {
   };
 
   // Units' memory.
+  void plan_memory(c10::Device device);
   void fetch(int unit);
   void forget_if_stale(int unit);
   /// Whether no rank has found it stale.
@@ -100,7 +102,8 @@ class Shards final : public DataParallel {
 
   bool keep_gathered_;
   std::deque<Holding> holdings_;
-  std::vector<Member*> members_;  // By parameter.
+  std::vector<Member*> members_;                 // By parameter.
+  std::vector<GradientMemory> gradient_memory_;  // By parameter, if there is room to keep it.
   Tape tape_;
   std::vector<Call> calls_;                    // In progress.
   int previous_ = -1;                          // The unit that was called last.

@@ -4,7 +4,7 @@
 #include <deque>
 #include <mutex>
 
-#include "distributed/group.h"
+#include "distributed/ranks/group.h"
 
 namespace strop::distributed {
 

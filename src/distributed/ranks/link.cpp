@@ -1,4 +1,4 @@
-#include "distributed/link.h"
+#include "distributed/ranks/link.h"
 
 #include <ATen/ops/empty.h>
 #include <unistd.h>

@@ -3,7 +3,7 @@
 #include <optional>
 
 #include "aten/checkpoint.h"
-#include "distributed/group.h"
+#include "distributed/ranks/group.h"
 
 namespace strop::distributed {
 

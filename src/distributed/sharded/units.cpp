@@ -1,4 +1,4 @@
-#include "distributed/units.h"
+#include "distributed/sharded/units.h"
 
 #include <algorithm>
 #include <map>

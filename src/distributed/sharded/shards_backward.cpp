@@ -2,7 +2,7 @@
 #include <cstring>
 #include <set>
 
-#include "distributed/shards.h"
+#include "distributed/sharded/shards.h"
 
 namespace strop::distributed {
 namespace {
@@ -105,7 +105,9 @@ void Shards::step_in(Pass& pass) {
   for (size_t ahead = pass.step + 1; ahead < pass.steps.size(); ++ahead) {
     const std::vector<int>& later = *pass.steps[ahead].second;
     if (std::ranges::includes(units, later)) continue;
-    for (const int unit : later) fetch(unit);
+    for (const int unit : later) {
+      if (holdings_[unit].overlaps) fetch(unit);
+    }
     break;
   }
   acquire(units);
@@ -145,12 +147,14 @@ void Shards::reduce(int unit, const std::vector<std::string>& senders) {
   std::vector<Reduction::Item> items;
   for (const int i : holdings_[unit].parameters) {
     if (!any_has(senders, i)) continue;
-    Reduction::Item& item = items.emplace_back(Reduction::Item{members_[i]});
+    Reduction::Item& item = items.emplace_back(Reduction::Item{
+        members_[i], {}, gradient_memory_.empty() ? nullptr : &gradient_memory_[i]});
     for (const std::string& rank : senders) item.senders.push_back(rank[i] == kYes);
   }
   if (items.empty()) return;
   advance_reductions();
   reductions_.emplace_back(*group_, std::move(items));
+  if (!holdings_[unit].overlaps) reductions_.back().advance();
 }
 
 void Shards::advance_reductions() {

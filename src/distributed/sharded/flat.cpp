@@ -1,4 +1,4 @@
-#include "distributed/flat.h"
+#include "distributed/sharded/flat.h"
 
 #include <ATen/ops/zeros.h>
 

@@ -2,7 +2,7 @@
 
 #include "base/error.h"
 #include "base/function_ref.h"
-#include "distributed/transport.h"
+#include "distributed/ranks/transport.h"
 
 /// Training on several processes; see docs/architecture.md.
 namespace strop::distributed {

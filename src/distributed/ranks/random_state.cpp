@@ -1,4 +1,4 @@
-#include "distributed/random_state.h"
+#include "distributed/ranks/random_state.h"
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Context.h>

@@ -1,4 +1,4 @@
-#include "distributed/transport.h"
+#include "distributed/ranks/transport.h"
 
 #include <random>
 #include <thread>

@@ -1,4 +1,4 @@
-#include "distributed/files.h"
+#include "distributed/ranks/files.h"
 
 #include <ATen/ops/empty.h>
 #include <unistd.h>

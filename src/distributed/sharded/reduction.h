@@ -4,6 +4,19 @@
 
 namespace strop::distributed {
 
+/// The memory of one slice's gradient, which is kept from one step to the next: clearing fresh
+/// pages costs more than filling them. A general cache would have dropped it by the time it is
+/// wanted.
+class GradientMemory {
+ public:
+  /// Shaped as the slice. It has other memory if the last one is still in use.
+  at::Tensor take(const at::Tensor& slice);
+
+ private:
+  struct Block;
+  std::shared_ptr<Block> block_;
+};
+
 /// Adds the mean of the ranks' whole gradients to the slices' gradients.
 ///
 /// Each rank first gets its part from the others of its replica, straight from where autograd left
@@ -14,6 +27,7 @@ class Reduction {
   struct Item {
     Member* member;
     std::vector<bool> senders;  ///< By rank. All ranks must agree on these.
+    GradientMemory* memory;     ///< May be null.
   };
 
   /// Takes the unsent gradients for which this rank is a sender.
@@ -28,6 +42,7 @@ class Reduction {
  private:
   enum class Stage : uint8_t { within_replica, summing_pieces, sharing_pieces, done };
 
+  at::Tensor new_mean(size_t item) const;
   void sum_within_replica();
   void send_pieces();
   void share_pieces();

@@ -1,4 +1,4 @@
-#include "distributed/group.h"
+#include "distributed/ranks/group.h"
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/linalg_vector_norm.h>
@@ -12,7 +12,7 @@
 
 #include "distributed/internals.h"
 #include "distributed/launch.h"
-#include "distributed/link.h"
+#include "distributed/ranks/link.h"
 
 namespace strop::distributed {
 namespace {

@@ -1,5 +1,5 @@
 // The part of `Shards` that lets a rank without batches serve the others.
-#include "distributed/shards.h"
+#include "distributed/sharded/shards.h"
 
 namespace strop::distributed {
 

@@ -5,7 +5,7 @@
 #include <optional>
 #include <string>
 
-#include "distributed/group.h"
+#include "distributed/ranks/group.h"
 
 namespace strop::distributed {
 

@@ -1,9 +1,36 @@
-#include "distributed/shards.h"
+#include "distributed/sharded/shards.h"
 
+#include <ATen/Parallel.h>
+#include <sched.h>
+#include <unistd.h>
+
+#include <array>
 #include <map>
 #include <set>
 
+#include "base/memory.h"
+
 namespace strop::distributed {
+namespace {
+
+/// Whether each replica is on one machine, all of whose cores run a rank of one thread. An exchange
+/// is then copying by those very cores, which cannot go on beside their computing.
+bool are_cores_full(Group& group, c10::Device device) {
+  const std::string what = "setting up a model";
+  std::array<char, 256> name{};
+  gethostname(name.data(), name.size() - 1);
+  const std::vector<std::string> hosts = group.all_gather(what, std::string(name.data()));
+  const std::string& own = hosts[group.rank()];
+  cpu_set_t cores;
+  const bool is_full =
+      device.is_cpu() && at::get_num_threads() == 1 &&
+      sched_getaffinity(0, sizeof(cores), &cores) == 0 &&
+      std::ranges::count(hosts, own) >= CPU_COUNT(&cores) &&
+      std::ranges::all_of(group.shard_peers(), [&](int peer) { return hosts[peer] == own; });
+  return std::ranges::min(group.tell(what, is_full ? 1 : 0)) == 1;
+}
+
+}  // namespace
 
 Shards::Shards(std::shared_ptr<Group> group, const std::vector<Parameter>& parameters,
                const std::vector<Unit>& units, c10::Device device, bool keep_gathered)
@@ -44,6 +71,24 @@ Shards::Shards(std::shared_ptr<Group> group, const std::vector<Parameter>& param
   }
   group_->require_same("setting up a model", lines);
   group_->connect("setting up a model", device);
+  plan_memory(device);
+}
+
+void Shards::plan_memory(c10::Device device) {
+  // Below this, an exchange is mostly waiting, and a second unit's memory does not matter.
+  constexpr int64_t kLargeUnit = 1 << 20;
+  const bool is_full = are_cores_full(*group_, device);
+  int64_t bytes = 0;
+  for (Holding& holding : holdings_) {
+    int64_t count = 0;
+    for (const int i : holding.parameters) {
+      count += members_[i]->count();
+      if (parameters_[i].tensor.requires_grad())
+        bytes += static_cast<int64_t>(members_[i]->slice().nbytes());
+    }
+    holding.overlaps = !is_full || count < kLargeUnit;
+  }
+  if (device.is_cpu() && bytes <= spare_memory()) gradient_memory_.resize(members_.size());
 }
 
 void Shards::fill(int parameter, const at::Tensor& whole) {
@@ -154,7 +199,8 @@ void Shards::enter(int unit) {
     previous_ = unit;
     // Between two outermost calls, anything may happen to the slices.
     const int next = holding.successor;
-    if ((unit == 0 || !is_outermost) && next >= 0 && !holdings_[next].is_current) {
+    if ((unit == 0 || !is_outermost) && next >= 0 && holdings_[next].overlaps &&
+        !holdings_[next].is_current) {
       fetch(next);
       prefetched_ = next;
     }

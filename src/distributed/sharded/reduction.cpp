@@ -1,9 +1,14 @@
-#include "distributed/reduction.h"
+#include "distributed/sharded/reduction.h"
 
 #include <ATen/Parallel.h>
+#include <ATen/ops/from_blob.h>
 #include <ATen/ops/zeros.h>
+#include <c10/core/CPUAllocator.h>
+
+#include <atomic>
 
 #include "aten/result_memory.h"
+#include "base/memory.h"
 
 namespace strop::distributed {
 namespace {
@@ -27,6 +32,27 @@ void add_and_scale(const at::Tensor& sum, std::span<const at::Tensor> terms, dou
 
 }  // namespace
 
+struct GradientMemory::Block {
+  Memory memory;
+  std::atomic<bool> is_lent = false;
+};
+
+at::Tensor GradientMemory::take(const at::Tensor& slice) {
+  if (!block_) block_ = std::make_shared<Block>(Memory(static_cast<int64_t>(slice.nbytes())));
+  if (block_->is_lent.exchange(true)) return empty_as(slice, slice.scalar_type());
+  return at::for_blob(block_->memory.data(), slice.sizes())
+      .deleter([block = block_](void*) { block->is_lent = false; })
+      .allocator(c10::GetCPUAllocator())
+      .options(slice.options())
+      .make_tensor();
+}
+
+at::Tensor Reduction::new_mean(size_t item) const {
+  const at::Tensor& slice = items_[item].member->slice();
+  GradientMemory* memory = items_[item].memory;
+  return memory != nullptr ? memory->take(slice) : empty_as(slice, slice.scalar_type());
+}
+
 Reduction::Reduction(Group& group, std::vector<Item> items)
     : group_(group),
       items_(std::move(items)),
@@ -39,9 +65,10 @@ Reduction::Reduction(Group& group, std::vector<Item> items)
     Member& member = *items_[i].member;
     const c10::ScalarType dtype = member.compute_dtype();
     for (const int peer : peers) {
-      if (items_[i].senders[peer])
-        messages.push_back(
-            Message::from(peer, terms_[i].emplace_back(empty_as(member.slice(), dtype))));
+      if (!items_[i].senders[peer]) continue;
+      const bool becomes_mean = terms_[i].empty() && dtype == member.slice().scalar_type();
+      terms_[i].push_back(becomes_mean ? new_mean(i) : empty_as(member.slice(), dtype));
+      messages.push_back(Message::from(peer, terms_[i].back()));
     }
     if (!items_[i].senders[group.rank()]) continue;
     at::Tensor whole = member.take_unsent();
@@ -90,14 +117,13 @@ void Reduction::sum_within_replica() {
     if (!is_present.const_data_ptr<bool>()[i]) continue;
     const at::Tensor& slice = items_[i].member->slice();
     if (terms.empty()) {
-      means_[i] = empty_as(slice, slice.scalar_type()).zero_();
+      means_[i] = new_mean(i).zero_();
       continue;
     }
     // This rank's own term, which is the last, is a view of a whole gradient.
     const bool is_received = terms.size() > 1 || !items_[i].senders[group_.rank()];
-    means_[i] = is_received && terms[0].dtype() == slice.dtype()
-                    ? terms[0]
-                    : empty_as(slice, slice.scalar_type()).copy_(terms[0]);
+    means_[i] =
+        is_received && terms[0].dtype() == slice.dtype() ? terms[0] : new_mean(i).copy_(terms[0]);
     add_and_scale(means_[i], std::span(terms).subspan(1), 1.0 / group_.size());
   }
 }
