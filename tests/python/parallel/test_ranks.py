@@ -14,6 +14,7 @@ import torch
 from safetensors.torch import load_file
 from torch import nn
 
+import ranks
 import strop
 from ranks import (
     Block,
@@ -210,3 +211,76 @@ def test_torchrun_restarts_and_ends_as_an_unbroken_launch_does(tmp_path):
     lines = run(*torchrun.split(), *meeting.split(), "train.py", "broken")
     assert lines == ["2 ranks from step 0", "2 ranks from step 3"]
     torch.testing.assert_close(load_file(tmp_path / "broken"), load_file(tmp_path / "unbroken"))
+
+
+ON_A_MESH = """
+import os, signal, torch, strop
+from ranks import Block, adamw, next_id_loss, seeded
+
+job = strop.Job("shard", Block, device_mesh=(2, 2), timeout=100)
+assert job.node_rank == job.global_rank // 2
+model = job.setup(seeded())
+loader = job.setup_dataloaders(torch.utils.data.DataLoader(torch.load("../ids"), 3))
+state = {"model": model, "optimizer": adamw(model), "data": loader, "losses": []}
+if job.broadcast(os.path.exists("last")):
+    job.load("last", state)
+first = len(state["losses"])
+for ids in loader:
+    loss = next_id_loss(model, ids)
+    if (first, len(state["losses"]), job.global_rank) == (0, 2, 3):
+        os.kill(os.getpid(), signal.SIGKILL)
+    job.backward(loss)
+    job.clip_gradients(model, state["optimizer"], max_norm=0.5)
+    state["optimizer"].step()
+    state["optimizer"].zero_grad()
+    state["losses"].append(job.all_reduce(loss.detach()).item())
+    job.save("last", state)
+    if len(state["losses"]) == 4:
+        break
+if job.is_global_zero:
+    os.link("last", f"../from-step-{first}")
+"""
+
+
+def test_a_mesh_on_two_hosts_survives_a_killed_rank_and_resumes_on_three(two_hosts, tmp_path):
+    torch.save(torch.randint(17, (72, 5)), tmp_path / "ids")
+    (tmp_path / "train.py").write_text(ON_A_MESH)
+    environment = os.environ | {
+        "GLOO_SOCKET_IFNAME": "cable",
+        "PYTHONPATH": os.path.dirname(ranks.__file__),
+    }
+    with contextlib.ExitStack() as stack:
+        agents = []
+        for k, host in enumerate(two_hosts):
+            (tmp_path / host).mkdir()
+            torchrun = (
+                f"-m torch.distributed.run --nnodes 2 --nproc-per-node 2 --max-restarts 3 "
+                f"--local-addr 10.77.0.{k + 1} --rdzv-backend c10d --rdzv-endpoint 10.77.0.1:29400 "
+                f"--rdzv-conf is_host={int(k == 0)} ../train.py"
+            )
+            command = ["ip", "netns", "exec", host, sys.executable, *torchrun.split()]
+            agent = subprocess.Popen(command, cwd=tmp_path / host, env=environment)
+            agents.append(stack.enter_context(agent))
+            stack.callback(agent.terminate)
+        assert [agent.wait(600) for agent in agents] == [0, 0]
+
+    def body(_rank):
+        def losses_of(model, optimizer, batches):
+            for ids in batches:
+                (loss := next_id_loss(model, ids)).backward()
+                nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+                optimizer.step()
+                optimizer.zero_grad()
+                yield loss.detach()
+
+        job, plain, ids = strop.Job("shard", Block), seeded(), torch.load(tmp_path / "ids")
+        model = job.setup(seeded(seed=1))
+        loader = job.setup_dataloaders(torch.utils.data.DataLoader(ids, 4))
+        state = {"model": model, "optimizer": adamw(model), "data": loader, "losses": []}
+        job.load(tmp_path / "from-step-2", state)
+        rest = [job.all_reduce(x).item() for x in losses_of(model, state["optimizer"], loader)]
+        expected = [x.item() for x in losses_of(plain, adamw(plain), ids.split(12))]
+        assert state["losses"] + rest == pytest.approx(expected, rel=1e-5)
+        assert_same_state(model, plain)
+
+    on_ranks(3, body)
