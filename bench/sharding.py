@@ -1,9 +1,10 @@
-"""Trains `encoder_85m` on CPU ranks, against DDP and FSDP2: `python -m bench.sharding`.
+"""Trains on CPU ranks, against DDP, FSDP2 and Fabric: `python -m bench.sharding`.
 
 Each contestant has processes of its own, with one thread each, and they take turns. A time is the
 slowest rank's, and a ratio is the median over the rounds. Memory is the largest peak of a rank,
 above what its imports took, from building the model to the last step. The sharded models are built
-on `meta`. A save is of the model and the optimizer, and ends when the data is on the disk.
+on `meta`. A save is of the model and the optimizer, and ends when the data is on the disk. Traffic
+is the kernel's count of what crosses the loopback device in a step, over the number of ranks.
 """
 
 import argparse
@@ -12,9 +13,11 @@ import os
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import distributed as dist
@@ -44,23 +47,29 @@ def fsdp2() -> nn.Module:
     return model
 
 
+def on_mesh(replicas: int, **options: Any) -> nn.Module:
+    mesh = (replicas, dist.get_world_size() // replicas)
+    return strop.shard(on_meta(), device_mesh=mesh, **options)
+
+
 CONTESTANTS: dict[str, Callable[[], nn.Module]] = {
     "DDP": lambda: nn.parallel.DistributedDataParallel(encoder_85m()),
     "FSDP2": fsdp2,
     "strop.shard": lambda: strop.shard(on_meta()),
     "strop.shard and compile": lambda: strop.compile(strop.shard(on_meta())),
     "Job, replicate": lambda: strop.Job("replicate").setup(encoder_85m()),
+    "strop.shard, two replicas": lambda: on_mesh(2),
+    "strop.shard, two replicas, keep_gathered": lambda: on_mesh(2, keep_gathered=True),
 }
 DEFAULT = list(CONTESTANTS)[:4]
 SAVERS = ("FSDP2", "strop.shard")
 
 
-def serve(name: str, rank: int, size: int, folder: Path, orders: Connection) -> None:
-    torch.set_num_threads(1)
-    store = dist.FileStore(str(folder / "store"), size)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
-    imports = memory("VmRSS")
-    torch.manual_seed(0)
+SPARSE = ("Fabric's DDP", "strop.Job")
+Tasks = dict[str, Callable[[], None]]
+
+
+def encoder_tasks(name: str, rank: int, folder: Path) -> Tasks:
     model = CONTESTANTS[name]()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
     generator = torch.Generator().manual_seed(rank)
@@ -78,16 +87,60 @@ def serve(name: str, rank: int, size: int, folder: Path, orders: Connection) -> 
         else:
             strop.save({"model": model, "optimizer": optimizer}, folder / "saved")
 
+    def check() -> None:
+        assert "compile" not in name or not strop.explain(model).eager_calls
+
+    return {"step": step, "save": save, "check": check}
+
+
+def sparse_tasks(name: str, rank: int, _folder: Path) -> Tasks:
+    """A table of 500,000 rows of 64, and 256 bags of 20 ids for each rank, with SparseAdam."""
+    job: Any = strop.Job("ddp")
+    if name != "strop.Job":
+        from lightning.fabric import Fabric
+
+        size = dist.get_world_size()
+        os.environ.update(LOCAL_RANK=str(rank))  # So it takes the ranks for started.
+        job = Fabric(accelerator="cpu", strategy="ddp", devices=size)
+        job.launch()
+    table, top = nn.EmbeddingBag(500_000, 64, sparse=True), nn.Linear(64, 1)
+    model, *optimizers = job.setup(
+        nn.Sequential(table, top),
+        torch.optim.SparseAdam(table.parameters()),
+        torch.optim.Adam(top.parameters()),
+    )
+    generator = torch.Generator().manual_seed(rank)
+
+    def step() -> None:
+        job.backward(model(torch.randint(500_000, (256, 20), generator=generator)).square().mean())
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+
+    return {"step": step, "check": lambda: None}
+
+
+def serve(name: str, rank: int, size: int, folder: Path, orders: Connection) -> None:
+    torch.set_num_threads(1)
+    store = dist.FileStore(str(folder / "store"), size)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
+    imports = memory("VmRSS")
+    torch.manual_seed(0)
+    tasks = (sparse_tasks if name in SPARSE else encoder_tasks)(name, rank, folder)
     while order := orders.recv():
         if order == "peak":
-            assert "compile" not in name or not strop.explain(model).eager_calls
+            tasks["check"]()
             orders.send(memory("VmHWM") - imports)
             continue
         dist.barrier()
         start = time.perf_counter()
-        {"step": step, "save": save}[order]()
+        tasks[order]()
         orders.send(time.perf_counter() - start)
     dist.destroy_process_group()
+
+
+def loopback_bytes() -> int:
+    return int(Path("/sys/class/net/lo/statistics/tx_bytes").read_text())
 
 
 class Ranks:
@@ -107,11 +160,29 @@ class Ranks:
             pipe.send(order)
         return max(pipe.recv() for pipe in self._pipes)
 
+    def traffic(self) -> float:
+        """In MiB. Other programs can only add to it."""
+        counts = []
+        for _ in range(2):
+            before = loopback_bytes()
+            self.ask("step")
+            counts.append(loopback_bytes() - before)
+        return min(counts) / len(self._pipes) / 2**20
+
     def stop(self) -> None:
         for pipe in self._pipes:
             pipe.send(None)
         for process in self._processes:
             process.join()
+
+
+@contextmanager
+def started(names: Iterable[str], size: int, place: str) -> Iterator[dict[str, Ranks]]:
+    with tempfile.TemporaryDirectory(dir=place) as folder:
+        teams = {name: Ranks(name, size, Path(folder, str(i))) for i, name in enumerate(names)}
+        yield teams
+        for team in teams.values():
+            team.stop()
 
 
 def race(teams: dict[str, Ranks], order: str, warm_up: int, rounds: int) -> dict[str, list[float]]:
@@ -126,41 +197,59 @@ def speed(times: dict[str, list[float]], name: str, peer: str) -> str:
     return f"{statistics.median(ratios):.2f}x"
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser("python -m bench.sharding", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=list(CONTESTANTS), default=DEFAULT)
-    parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--folder", default=".", help="on the disk to save to")
-    sheet = Sheet(parser)
-    args = sheet.options
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    with tempfile.TemporaryDirectory(dir=args.folder) as folder:
-        teams = {name: Ranks(name, args.ranks, Path(folder, name)) for name in args.only}
-        steps = race(teams, "step", 2, args.rounds)
-        peaks = {name: team.ask("peak") for name, team in teams.items()}
-        columns = ["Sharded training", "Step (s)", "Against DDP", "Against FSDP2", "Peak (MiB)"]
-        rows = [
-            [
-                name,
-                f"{statistics.median(times):.2f}",
-                speed(steps, name, "DDP"),
-                speed(steps, name, "FSDP2"),
-                f"{peaks[name] / 2**20:.0f}",
-            ]
-            for name, times in steps.items()
+def race_encoders(sheet: Sheet, teams: dict[str, Ranks]) -> None:
+    steps = race(teams, "step", 2, sheet.options.rounds)
+    columns = ["Step (s)", "Against DDP", "Against FSDP2", "Peak (MiB)", "Sent in a step (MiB)"]
+    rows = [
+        [
+            name,
+            f"{statistics.median(times):.2f}",
+            speed(steps, name, "DDP"),
+            speed(steps, name, "FSDP2"),
+            f"{teams[name].ask('peak') / 2**20:.0f}",
+            f"{teams[name].traffic():.0f}",
         ]
-        sheet.add(columns, rows)
-        saves = race(
-            {name: teams[name] for name in SAVERS if name in teams}, "save", 1, args.rounds
-        )
+        for name, times in steps.items()
+    ]
+    sheet.add(["Sharded training", *columns], rows)
+    if savers := {name: teams[name] for name in SAVERS if name in teams}:
+        saves = race(savers, "save", 1, min(sheet.options.rounds, 5))
         rows = [
             [name, f"{statistics.median(times):.2f}", speed(saves, name, "FSDP2")]
             for name, times in saves.items()
         ]
         sheet.add(["Sharded saving", "Seconds", "Against torch.distributed.checkpoint"], rows)
-        for team in teams.values():
-            team.stop()
+
+
+def race_tables(sheet: Sheet, teams: dict[str, Ranks]) -> None:
+    steps = race(teams, "step", 5, 20 * sheet.options.rounds)
+    rows = [
+        [
+            name,
+            f"{statistics.median(times) * 1e3:.1f}",
+            speed(steps, name, SPARSE[0]),
+            f"{teams[name].traffic():.1f}",
+        ]
+        for name, times in steps.items()
+    ]
+    sheet.add(["A sparse table", "Step (ms)", "Against Fabric's DDP", "Sent in a step (MiB)"], rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m bench.sharding", description=__doc__)
+    parser.add_argument(
+        "--only", nargs="+", choices=[*CONTESTANTS, *SPARSE], default=[*DEFAULT, *SPARSE]
+    )
+    parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--folder", default=".", help="on the disk to save to")
+    sheet = Sheet(parser, ["lightning"])
+    args = sheet.options
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    for known, run in ((CONTESTANTS, race_encoders), (SPARSE, race_tables)):
+        if names := [name for name in args.only if name in known]:
+            with started(names, args.ranks, args.folder) as teams:
+                run(sheet, teams)
 
 
 if __name__ == "__main__":
