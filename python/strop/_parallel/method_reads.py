@@ -128,7 +128,7 @@ def reads_of(module: nn.Module, name: str) -> Reads:
 @functools.lru_cache(maxsize=1024)
 def own_methods(kind: type) -> list[str]:
     """Those that are neither torch's, nor take the place of one that every module has."""
-    found = {}
+    found: dict[str, bool] = {}
     for base in reversed(kind.__mro__):
         is_torchs = base.__module__.startswith("torch.")
         found |= {

@@ -224,7 +224,8 @@ def _outside_units(module: nn.Module) -> Iterator[nn.Parameter]:
 def _serve(module: nn.Module, parallel: DataParallel, holders: Holders) -> None:
     if not is_unit(module) and type(module).forward is not nn.Module.forward:
         _PartCall(module, CALL, parallel, _outside_units(module), holders)
-    for name in own_methods(type(module)):
+    module_class: Any = type(module)
+    for name in own_methods(module_class):
         if name in vars(module):
             continue
         reads = reads_of(module, name)

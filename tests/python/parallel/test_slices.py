@@ -152,6 +152,28 @@ def test_other_uses_are_refused_and_change_nothing():
     on_ranks(2, body)
 
 
+def test_weights_that_are_tied_after_set_up():
+    def make():
+        return nn.Sequential(nn.Linear(4, 4, bias=False), nn.Linear(4, 4, bias=False))
+
+    def body(rank):
+        (model, plain), x = pair(make, nn.Linear), torch.ones(4)
+        untied = model[1].weight
+        model[1].weight = model[0].weight
+        with refused():
+            model(x)
+        model[1].weight = untied
+        with strop.gathered(model):
+            for each in (model, plain):
+                each[1].weight = each[0].weight
+        for each in (model, plain):
+            each(x).sum().backward()
+            torch.optim.SGD(each.parameters(), 0.1).step()
+        assert_same_state(model, plain)
+
+    on_ranks(2, body)
+
+
 class Peeking(nn.Module):
     def __init__(self, use):
         super().__init__()
