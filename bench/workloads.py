@@ -1,4 +1,4 @@
-"""The reference workloads: real architectures with seeded random weights, so nothing is downloaded.
+"""The reference workloads: real architectures, with seeded random weights but for `lora-4x64`.
 
 They are examples of their kinds: nothing in the product may recognise them by name or by shape.
 """
@@ -73,6 +73,24 @@ class Prompter(nn.Module):
         return self.lm(input_ids=ids, logits_to_keep=1).logits
 
 
+class Adapted(nn.Module):
+    """The published distilgpt2 with LoRA of rank 8 on its attention; it gives its loss."""
+
+    def __init__(self) -> None:
+        import peft
+
+        super().__init__()
+        # With dropout, the contestants' losses could not be compared.
+        rates = dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0)
+        lm = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", **rates)
+        lm.loss_type = "ForCausalLM"  # The default, whose warning would break every peer's graph.
+        config = peft.LoraConfig(r=8, fan_in_fan_out=True, task_type="CAUSAL_LM")
+        self.lm = peft.get_peft_model(lm, config)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return self.lm(input_ids=ids, labels=ids).loss
+
+
 class Backbone(nn.Module):
     """The last hidden state of a Hugging Face architecture."""
 
@@ -144,10 +162,12 @@ FURTHER: dict[str, Workload] = {
     "resnet50-b1": Workload(partial(Backbone, "resnet"), partial(images, 1)),
     "resnet50-b16": Workload(partial(Backbone, "resnet"), partial(images, 16)),
     "mobilenet-b1": Workload(partial(Backbone, "mobilenet_v2"), partial(images, 1)),
-    # Nothing was tuned on these three.
-    "convnext-b1": Workload(partial(Backbone, "convnext"), partial(images, 1)),
     "regnet-b1": Workload(partial(Backbone, "regnet"), partial(images, 1)),
     "poolformer-b1": Workload(partial(Backbone, "poolformer"), partial(images, 1)),
+    # Nothing was tuned on these three.
+    "convnext-b1": Workload(partial(Backbone, "convnext"), partial(images, 1)),
+    "cvt-b1": Workload(partial(Backbone, "cvt"), partial(images, 1)),
+    "mobilevit2-b1": Workload(partial(Backbone, "mobilevitv2"), partial(images, 1)),
 }
 
 _training = partial(Workload, contestants=("eager", "inductor", "strop"), trains=True)
@@ -156,4 +176,5 @@ TRAINING: dict[str, Workload] = {
     "ranker-b128": _training(partial(Ranker, rows=10_000), partial(clicks, 128)),
     "minilm-8x64": _training(Embedder, partial(text, 8, 64)),
     "resnet18-b4": _training(ResNet18, partial(images, 4)),
+    "lora-4x64": _training(Adapted, partial(prompt, 4, 64)),
 }

@@ -23,7 +23,7 @@ Fusions optimise(Graph& graph, Purpose purpose, bool zeroes_padding) {
   if (purpose == Purpose::inference) run({grow_caches, recognise_rotations});
   run({absorb_casts, merge_common_subexpressions});
   if (purpose == Purpose::inference)
-    run({keep_weight_casts, simplify, merge_common_subexpressions});
+    run({keep_weight_casts, keep_computed_filters, simplify, merge_common_subexpressions});
   run({fuse_conv_affines, fuse_elementwise, fuse_epilogues, fuse_add_norm});
   if (purpose == Purpose::training) run({fuse_bias_gradients});
   run({merge_projections});

@@ -43,6 +43,7 @@ void fuse_cross_entropy(Graph& graph, Fusions& fusions);
 void fuse_bias_gradients(Graph& graph, Fusions& fusions);
 void absorb_casts(Graph& graph, Fusions& fusions);
 void keep_weight_casts(Graph& graph, Fusions& fusions);
+void keep_computed_filters(Graph& graph, Fusions& fusions);
 void fuse_elementwise(Graph& graph, Fusions& fusions);
 void fuse_epilogues(Graph& graph, Fusions& fusions);
 /// The same, in the same file, for a convolution's bias and batch norm alone.

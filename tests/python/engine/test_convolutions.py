@@ -127,6 +127,19 @@ def test_wide_groups_use_winograds_method_and_stay_apart(side, width):
     check(turned, torch.randn(1, 2 * width, side, side))
 
 
+@pytest.mark.parametrize("size", [1, 3, 5])
+def test_computed_filters_are_kept_until_their_parameters_change(size):
+    model = strop.compile(nn.utils.parametrizations.weight_norm(nn.Conv2d(16, 16, size)))
+    x = torch.randn(1, 16, 12, 12).contiguous(memory_format=torch.channels_last)
+    for parameter in model.parameters():
+        check_call(model, x)
+        parameter.data.normal_()
+    check_call(model, x)
+    assert set(steps(model, x)) <= {"conv", "output"}
+    varying = check(lambda x: F.conv2d(x, model.weight * x.mean()), x)
+    assert "kept_filters" not in varying.fusions
+
+
 @pytest.mark.parametrize("groups", [1, 4, 20])
 def test_a_group_norm_keeps_the_channels_innermost(groups):
     norm = nn.GroupNorm(groups, 20)
