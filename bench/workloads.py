@@ -91,6 +91,18 @@ class Adapted(nn.Module):
         return self.lm(input_ids=ids, labels=ids).loss
 
 
+class Recurrent(nn.Module):
+    """A two-layer LSTM, and a linear layer on each of its steps."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.lstm = nn.LSTM(width, width, 2, batch_first=True)
+        self.head = nn.Linear(width, 16)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.head(self.lstm(x)[0])
+
+
 class Backbone(nn.Module):
     """The last hidden state of a Hugging Face architecture."""
 
@@ -127,6 +139,10 @@ def clicks(batch: int) -> tuple[Tensor, ...]:
 
 def images(batch: int) -> tuple[Tensor, ...]:
     return (torch.randn(batch, 3, 224, 224),)
+
+
+def sequences(batch: int, length: int, width: int) -> tuple[Tensor, ...]:
+    return (torch.randn(batch, length, width),)
 
 
 def prompt(batch: int, length: int) -> tuple[Tensor, ...]:
@@ -177,4 +193,6 @@ TRAINING: dict[str, Workload] = {
     "minilm-8x64": _training(Embedder, partial(text, 8, 64)),
     "resnet18-b4": _training(ResNet18, partial(images, 4)),
     "lora-4x64": _training(Adapted, partial(prompt, 4, 64)),
+    "lstm-128": _training(partial(Recurrent, 128), partial(sequences, 32, 50, 128)),
+    "lstm-512": _training(partial(Recurrent, 512), partial(sequences, 64, 35, 512)),
 }

@@ -1,7 +1,8 @@
 // Trains a small network on several ranks, with no Python in them, and resumes if it can:
 //
-//   shard CHECKPOINT STEPS [RANKS [replicate]]
+//   shard CHECKPOINT STEPS [RANKS [replicate | REPLICAS]]
 //   torchrun --nproc-per-node 2 --no-python shard CHECKPOINT STEPS
+//   srun shard CHECKPOINT STEPS 1
 #include <strop/job.h>
 #include <torch/nn/modules/linear.h>
 #include <torch/optim/adamw.h>
@@ -30,9 +31,15 @@ struct Network : torch::nn::Module {
   torch::nn::Linear head = register_module("head", torch::nn::Linear(kWidth, 1));
 };
 
-void train(const std::string& checkpoint, int64_t steps, int ranks, strop::Strategy strategy) {
-  strop::Job job(
-      {.strategy = strategy, .sharding = {.units = strop::is_a<Block>}, .devices = ranks});
+void train(const std::string& checkpoint, int64_t steps, int ranks, const std::string& layout) {
+  strop::JobOptions options{.sharding = {.units = strop::is_a<Block>}, .devices = ranks};
+  if (layout == "replicate") {
+    options.strategy = strop::Strategy::replicate;
+  } else if (!layout.empty()) {
+    const int replicas = std::max(std::stoi(layout), 1);
+    options.sharding.device_mesh = {replicas, ranks / replicas};
+  }
+  strop::Job job(options);
   job.launch();
   strop::Job::seed_everything(0);
   Network model;
@@ -71,9 +78,10 @@ void train(const std::string& checkpoint, int64_t steps, int ranks, strop::Strat
 }
 
 int main(int count, char** words) try {
-  if (count < 3) throw std::invalid_argument("usage: shard CHECKPOINT STEPS [RANKS [replicate]]");
+  if (count < 3)
+    throw std::invalid_argument("usage: shard CHECKPOINT STEPS [RANKS [replicate | REPLICAS]]");
   train(words[1], std::stoll(words[2]), count > 3 ? std::stoi(words[3]) : 2,
-        count > 4 ? strop::Strategy::replicate : strop::Strategy::shard);
+        count > 4 ? words[4] : "");
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';
   return 1;

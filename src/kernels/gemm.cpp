@@ -117,8 +117,29 @@ class RowCopy {
  public:
   static constexpr int64_t kMaxDepth = 256;
 
-  /// Adds the sum of each row to `sums`, unless that is null.
-  Matrix of(Matrix a, int64_t rows, int64_t depth, float* sums) {
+  /// For the tile at `row`; tiles come in order from 0. `a` starts there, and `left` of its rows
+  /// can be read. Adds the sum of each row to `sums`, unless that is null.
+  Matrix of(Matrix a, int64_t row, int64_t left, int64_t depth, float* sums) {
+    if (row == 0 || row == end_) {
+      first_ = row;
+      end_ = row + (a.row_stride == 1 && left >= kMostRows ? copy_many(a, depth)
+                                                           : copy_tile(a, left, depth));
+    }
+    const float* tile = elements_ + (row - first_) * depth;
+    if (sums != nullptr) {
+      float totals[kTileRows] = {};
+      for (int64_t k = 0; k < depth; ++k) {
+        for (int64_t r = 0; r < kTileRows; ++r) totals[r] += tile[k * kTileRows + r];
+      }
+      for (int64_t r = 0; r < std::min(left, kTileRows); ++r) sums[r] += totals[r];
+    }
+    return {tile, 1, kTileRows};
+  }
+
+ private:
+  static constexpr int64_t kMostRows = 2 * kGroup;
+
+  int64_t copy_tile(Matrix a, int64_t rows, int64_t depth) {
     for (int64_t k = 0; k < depth; ++k) {
       float* to = elements_ + k * kTileRows;
       if (a.row_stride == 1 && rows >= kTileRows) {
@@ -127,19 +148,31 @@ class RowCopy {
         for (int64_t r = 0; r < kTileRows; ++r) to[r] = r < rows ? *a.at(r, k) : 0;
       }
     }
-    if (sums != nullptr) {
-      float totals[kTileRows] = {};
-      for (int64_t k = 0; k < depth; ++k) {
-        for (int64_t r = 0; r < kTileRows; ++r) totals[r] += elements_[k * kTileRows + r];
-      }
-      for (int64_t r = 0; r < std::min(rows, kTileRows); ++r) sums[r] += totals[r];
-    }
-    return {elements_, 1, kTileRows};
+    return kTileRows;
   }
 
- private:
-  HWY_ALIGN float elements_[kMaxDepth * kTileRows];
+  /// Lines that lie far apart evict each other, so each is read once, and with its neighbour.
+  int64_t copy_many(Matrix a, int64_t depth) {
+    constexpr int64_t kAhead = 24;
+    for (int64_t k = 0; k < depth; ++k) {
+      for (int64_t r = 0; r < kMostRows; r += kGroup)
+        __builtin_prefetch(a.at(r, std::min(k + kAhead, depth - 1)));
+      for (int64_t r = 0; r < kMostRows; r += kTileRows)
+        std::memcpy(elements_ + r * depth + k * kTileRows, a.at(r, k), kTileRows * sizeof(float));
+    }
+    return kMostRows;
+  }
+
+  int64_t first_ = 0;
+  int64_t end_ = 0;
+  HWY_ALIGN float elements_[kMaxDepth * kMostRows];
 };
+
+HWY_INLINE void fetch_rows(const float* first, int64_t rows, int64_t stride, int64_t cols) {
+  for (int64_t r = 0; r < rows; ++r) {
+    for (int64_t c = 0; c < cols; c += kGroup) __builtin_prefetch(first + r * stride + c, 0, 2);
+  }
+}
 
 /// The classic order: blocks of the right-hand side are packed, and rows of `a` stream past.
 void stream_activations(const Part& part, float* packed) {
@@ -151,6 +184,8 @@ void stream_activations(const Part& part, float* packed) {
   const bool copies_rows = part.a.col_stride != 1 || part.factor.row_sums != nullptr;
   const int64_t limit = copies_rows ? RowCopy::kMaxDepth : rows <= 64 ? 32 : kPackedFloats / widest;
   const int64_t deepest = ceil_div(part.depth, ceil_div(part.depth, limit));
+  // Many rows do not stay in the cache, nor do their results.
+  const bool fetches = rows > 128 && deepest >= 96;
   RowCopy copy;
 
   Tile tile;
@@ -180,13 +215,23 @@ void stream_activations(const Part& part, float* packed) {
         }
         const Matrix a{std::exchange(widened.data, widened.at(kTileRows, 0)), widened.row_stride,
                        widened.col_stride};
-        tile.aim(copies_rows ? copy.of(a, rows - r, tile.depth,
+        tile.aim(copies_rows ? copy.of(a, r, widened_end - r, tile.depth,
                                        sums != nullptr ? sums + first_row + r : nullptr)
                              : a,
                  rows - r);
         for_panels(cols, [&](int64_t at, int64_t width) HWY_ATTR {
           tile.ahead = next < next_end ? part.factor.b.from(next++, col).data : nullptr;
           tile.ahead_step = tile.ahead == nullptr ? 0 : row_step;
+          if (fetches && r + 2 * kTileRows <= widened_end) {
+            const int64_t end = std::min(at + width, cols);
+            fetch_rows(part.out(first_row + r, col + at), kTileRows, part.factor.out_stride,
+                       end - at);
+            // The panels share out the rows of the next tile.
+            const int64_t first = kTileRows * at / cols;
+            if (!copies_rows && tile.ahead == nullptr)
+              fetch_rows(a.at(kTileRows + first, 0), kTileRows * end / cols - first, a.row_stride,
+                         tile.depth);
+          }
           multiply(tile, packed + at * tile.depth, width, part.out(first_row + r, col + at),
                    part.factor.out_stride, rows - r, cols - at);
         });

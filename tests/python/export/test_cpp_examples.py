@@ -2,6 +2,7 @@
 
 import copy
 import os
+import socket
 import subprocess
 from pathlib import Path
 
@@ -83,7 +84,17 @@ def test_fine_tuning_gives_a_checkpoint_that_python_loads(tmp_path):
 def test_ranks_without_python_train_as_one_and_resume_on_any_number(tmp_path):
     shard = build("train", "shard", tmp_path)
     call(shard, tmp_path / "alone", 6, 1)
-    for steps, *ranks in ((2, 2), (4, 3), (6, 2, "replicate")):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        step = {"MASTER_PORT": str(probe.getsockname()[1]), "SLURM_STEP_NUM_TASKS": "2"}
+    step |= os.environ | {"SLURM_NODELIST": "127.0.0.1"}
+    command = [shard, tmp_path / "spread", "1", "1"]
+    tasks = [
+        subprocess.Popen(command, env=step | {"SLURM_PROCID": rank}, stdout=subprocess.PIPE)
+        for rank in "01"
+    ]
+    assert [bool(task.communicate()[0]) for task in tasks] == [True, False]  # Only rank 0 prints.
+    for steps, *ranks in ((2, 2), (3, 4, 2), (4, 3), (6, 2, "replicate")):
         call(shard, tmp_path / "spread", steps, *ranks)
     assert_same(load_file(tmp_path / "spread"), load_file(tmp_path / "alone"), 1e-4)
     assert not any("python" in Path(word).name for word in call("ldd", shard))
