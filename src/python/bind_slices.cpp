@@ -69,15 +69,16 @@ void bind_slices(pybind11::module_& module) {
   using namespace distributed;
   using Released = py::call_guard<py::gil_scoped_release>;
 
-  module.def("guard_slice", [](const Shards& shards, int parameter, std::shared_ptr<Group> group) {
-    const Member& member = shards.member(parameter);
-    Mark mark;
-    mark.kind = Mark::Kind::slice;
-    mark.origin =
-        std::make_shared<Origin>(member.name(), member.sizes(), member.own().begin, group);
-    mark.whole_count = member.count();
-    set_mark(member.slice(), mark);
-  });
+  module.def(
+      "guard_slice", [](const Shards& shards, int parameter, const std::shared_ptr<Group>& group) {
+        const Member& member = shards.member(parameter);
+        Mark mark;
+        mark.kind = Mark::Kind::slice;
+        mark.origin =
+            std::make_shared<Origin>(member.name(), member.sizes(), member.own().begin, group);
+        mark.whole_count = member.count();
+        set_mark(member.slice(), mark);
+      });
   module.def("sliced_from", [](const at::Tensor& tensor) -> std::optional<std::string> {
     const Mark* mark = is_guarding() ? mark_of(tensor) : nullptr;
     return mark != nullptr ? std::optional(mark->origin->name) : std::nullopt;
