@@ -47,9 +47,8 @@ def fsdp2() -> nn.Module:
     return model
 
 
-def on_mesh(replicas: int, **options: Any) -> nn.Module:
-    mesh = (replicas, dist.get_world_size() // replicas)
-    return strop.shard(on_meta(), device_mesh=mesh, **options)
+def two_replicas() -> nn.Module:
+    return strop.shard(on_meta(), device_mesh=(2, dist.get_world_size() // 2))
 
 
 CONTESTANTS: dict[str, Callable[[], nn.Module]] = {
@@ -58,8 +57,7 @@ CONTESTANTS: dict[str, Callable[[], nn.Module]] = {
     "strop.shard": lambda: strop.shard(on_meta()),
     "strop.shard and compile": lambda: strop.compile(strop.shard(on_meta())),
     "Job, replicate": lambda: strop.Job("replicate").setup(encoder_85m()),
-    "strop.shard, two replicas": lambda: on_mesh(2),
-    "strop.shard, two replicas, keep_gathered": lambda: on_mesh(2, keep_gathered=True),
+    "strop.shard, two replicas": two_replicas,
 }
 DEFAULT = list(CONTESTANTS)[:4]
 SAVERS = ("FSDP2", "strop.shard")

@@ -6,6 +6,7 @@
 
 #include "aten/internals.h"
 #include "aten/result_memory.h"
+#include "distributed/ranks/link.h"
 #include "distributed/replicated/sparse_mean.h"
 
 namespace strop::distributed {
@@ -18,17 +19,14 @@ bool any_has(const std::vector<std::string>& ranks, size_t number, char stage) {
   return std::ranges::any_of(ranks, [&](const std::string& each) { return each[number] == stage; });
 }
 
-/// Of texts that are equally long on all ranks, which saves the round that would tell their
-/// lengths.
+/// Gives at least one of each text. The ranks' are nearly always the same, which their notices
+/// alone can show.
 std::vector<std::string> gather_stages(Group& group, const std::string& what,
                                        const std::string& own) {
-  const Unobserved unobserved;
-  const at::Tensor letters = at::empty({std::ssize(own)}, at::dtype(at::kByte));
-  std::ranges::copy(own, static_cast<char*>(letters.mutable_data_ptr()));
-  std::vector<std::string> ranks;
-  for (const at::Tensor& row : group.all_gather(what, letters).unbind())
-    ranks.emplace_back(static_cast<const char*>(row.const_data_ptr()), own.size());
-  return ranks;
+  const auto hash = static_cast<int64_t>(hash_of(own));
+  if (std::ranges::count(group.tell(what, hash), hash) < group.size())
+    return group.all_gather(what, own);
+  return {own};
 }
 
 }  // namespace

@@ -5,6 +5,7 @@ import contextlib
 import pytest
 import torch
 from torch import nn
+from torch.optim.lr_scheduler import CosineAnnealingLR, LinearLR, SequentialLR
 from torch.utils.checkpoint import checkpoint
 
 import strop
@@ -136,3 +137,49 @@ def test_evaluation_several_models_and_refusals():
             refused(lambda _: job.all_reduce(1.0))
 
     on_ranks(2, body)
+
+
+def test_muon_schedulers_and_gradients_that_are_left_over():
+    def matrices():
+        return nn.Sequential(nn.Embedding(17, 6), nn.Linear(6, 9, bias=False))
+
+    def table():
+        return nn.Sequential(nn.EmbeddingBag(17, 4, sparse=True), nn.Linear(4, 1))
+
+    def run(model, kind, ranks_in, count, block):
+        optimizer = kind(
+            model.parameters() if kind is torch.optim.Muon else [model[0].weight], 0.05
+        )
+        parts = [LinearLR(optimizer, 0.5, total_iters=2), CosineAnnealingLR(optimizer, 9)]
+        scheduler = SequentialLR(optimizer, parts, [2])
+        with block:
+            for step in range(count):
+                model.zero_grad()
+                sum(
+                    model(batch(4 * step + k)).square().mean() * w for k, w in ranks_in(step)
+                ).backward()
+                nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+                optimizer.step()
+                scheduler.step()
+        return optimizer, scheduler
+
+    def body(rank):
+        def active(step):
+            return [(k, 0.25) for k in range(step + 1, 4)]
+
+        for (strategy, options), make, kind in (
+            (JOBS[2], matrices, torch.optim.Muon),
+            (JOBS[0], table, torch.optim.SparseAdam),
+        ):
+            job, plain = strop.Job(strategy, nn.Linear, timeout=60, **options), seeded(make)
+            model = job.setup(seeded(make))
+            found = run(model, kind, lambda _: [(rank, 1)], rank, job.join(model))
+            wanted = run(plain, kind, active, 3, contextlib.nullcontext())
+            for optimizer, scheduler in (found, wanted):  # With the last step's clipped gradients.
+                optimizer.step()
+                scheduler.step()
+            assert found[1].get_last_lr() == wanted[1].get_last_lr()
+            # Muon orthogonalises in bfloat16.
+            assert_same_state(model, plain, 3e-3 if kind is torch.optim.Muon else 1e-5)
+
+    on_ranks(4, body)
