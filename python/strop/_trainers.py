@@ -10,6 +10,10 @@ from torch import nn
 from strop import _parallel
 
 
+def is_on_meta(model: nn.Module) -> bool:
+    return any(x.is_meta for x in (*model.parameters(), *model.buffers()))
+
+
 class Sharding:
     """The options of `strop.shard`, kept until a trainer has its model and its ranks."""
 

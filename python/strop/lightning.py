@@ -36,10 +36,6 @@ def _entries_for(callback: object, table: Mapping[str, Any]) -> list[Any]:
     return [x for name, x in table.items() if isinstance(callback, getattr(pl.callbacks, name, ()))]
 
 
-def _is_on_meta(model: nn.Module) -> bool:
-    return any(x.is_meta for x in (*model.parameters(), *model.buffers()))
-
-
 def _gathering(hook: Callable[..., object]) -> Callable[..., None]:
     def call(trainer: Any, model: nn.Module, *args: Any, **kwargs: Any) -> None:
         with _parallel.gathered(model):
@@ -114,8 +110,8 @@ class Strategy(pl.strategies.DDPStrategy):
 
     @contextlib.contextmanager
     def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
-        on_meta = Job("single", accelerator="cpu").init_module(empty_init)
-        with super().tensor_init_context(False), on_meta:
+        on_meta = Job("single", accelerator="cpu").init_module(True) if empty_init else None
+        with super().tensor_init_context(False), on_meta or contextlib.nullcontext():
             yield
 
     def connect(self, model: nn.Module) -> None:
@@ -125,14 +121,14 @@ class Strategy(pl.strategies.DDPStrategy):
     @property
     def restore_checkpoint_after_setup(self) -> bool:
         """Lightning asks before `setup` and after it. What is loaded into `meta` is lost."""
-        return self._was_on_meta or _is_on_meta(self.lightning_module)
+        return self._was_on_meta or _trainers.is_on_meta(self.lightning_module)
 
     def setup(self, trainer: Any) -> None:
         model, is_fitting = self.lightning_module, trainer.state.fn == "fit"
         if is_fitting and not self._is_alone():
             self._adapt_callbacks(trainer.callbacks)
         self.accelerator.setup(trainer)
-        self._was_on_meta = _is_on_meta(model)
+        self._was_on_meta = _trainers.is_on_meta(model)
         if self._layer_sync and not _parallel.parallel_models_in(model):
             self._layer_sync.apply(model)  # For good: a sharded model's layers cannot be swapped.
         self.precision_plugin.convert_module(model)

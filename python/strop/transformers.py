@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -71,6 +72,11 @@ class Trainer(transformers.Trainer):
             if is_on:
                 raise ValueError(f"this Trainer shards the model itself, so it cannot use {name}")
         if args.world_size == 1:
+            if args.device.type == "cpu" and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+                raise ValueError(
+                    "several ranks were started, but on CPUs Transformers joins them only with "
+                    "use_cpu=True in TrainingArguments"
+                )
             return
         if getattr(model, "hf_quantizer", None) is not None:
             raise ValueError("a model with quantized weights cannot be sharded")
@@ -82,6 +88,10 @@ class Trainer(transformers.Trainer):
                     f"{name} would cast the model after it is sharded; cast it beforehand, or use "
                     "bf16=True alone"
                 )
+
+    def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
+        if not _trainers.is_on_meta(model):  # Sharding gives that one its place and its values.
+            super()._move_model_to_device(model, device)
 
     def _shard(self) -> None:
         self._sharding.apply(self.model, self.args.world_size, self.args.device)
@@ -193,6 +203,8 @@ class Trainer(transformers.Trainer):
             torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
 
     def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        if _trainers.is_on_meta(self.model):  # What was loaded into it would be lost.
+            self._shard()
         with _parallel.gathered(self.model):
             super()._load_from_checkpoint(*args, **kwargs)
 

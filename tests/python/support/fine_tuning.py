@@ -47,7 +47,7 @@ def with_transformers(folder, kind, ranks):
         save_strategy="no",
         disable_tqdm=True,
         report_to="none",
-        use_cpu=ranks == 1 or torch.accelerator.is_available(),  # Without it too, there are ranks.
+        use_cpu=True,
     )
     trainer = kind(model, arguments, collate, data)
     trainer.train()

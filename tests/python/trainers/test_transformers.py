@@ -120,7 +120,7 @@ def test_two_ranks_train_as_one_process(name, tmp_path):
         model = seeded(make)
         own = torch.optim.Adagrad(model.parameters(), 0.01, initial_accumulator_value=0.1)
         given = {"optimizers": (own, None)} if name == "adagrad" else {}
-        found = train(trainer_in(tmp_path, model, **options | {"given": given}))
+        found = train(trainer_in(tmp_path, model, given=given, num_train_epochs=1, **options))
         assert is_sharded(model) == (size() > 1)
         return found
 
@@ -180,13 +180,16 @@ def test_one_process_trains_as_without_strop(tmp_path):
 
 @pytest.mark.parametrize("make", [llama, lora])
 def test_checkpoints_pass_between_any_numbers_of_ranks(make, tmp_path):
-    def run(folder, path=None):
-        trainer = trainer_in(tmp_path / folder, seeded(make), save_strategy="steps", save_steps=2)
+    def run(folder, path=None, on_meta=False):
+        model = seeded(make)
+        if on_meta:
+            model.model.layers.to("meta")
+        trainer = trainer_in(tmp_path / folder, model, save_strategy="steps", save_steps=2)
         return train(trainer, path and str(tmp_path / path))
 
     expected = run("plain")
     on_ranks(2, lambda _: run("a", "plain/1/checkpoint-2"))
-    found = on_ranks(3, lambda _: run("b", "a/2/checkpoint-4"))[2]
+    found = on_ranks(3, lambda _: run("b", "a/2/checkpoint-4", make is llama))[2]
     close(found, expected)
     close(run("c", "b/3/checkpoint-8"), expected)
     last, plain = tmp_path / "b/3/checkpoint-10", tmp_path / "plain/1/checkpoint-10"
@@ -255,6 +258,14 @@ def test_it_mixes_with_seq2seq_trainer(tmp_path):
         return found[:, :3], beams.predictions
 
     close(on_ranks(2, run)[0], run())
+
+
+@pytest.mark.skipif(torch.accelerator.is_available(), reason="Transformers would join the ranks")
+def test_ranks_that_transformers_has_not_joined_are_refused(tmp_path, monkeypatch):
+    arguments = hf.TrainingArguments(tmp_path, report_to="none")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(ValueError, match="use_cpu=True"):
+        Trainer(bert(), arguments)
 
 
 def test_what_cannot_work_is_refused(tmp_path):
