@@ -1,5 +1,9 @@
 #include "distributed/ranks/transport.h"
 
+#include <sched.h>
+
+#include <filesystem>
+#include <fstream>
 #include <random>
 #include <thread>
 #include <torch/csrc/distributed/c10d/FileStore.hpp>
@@ -32,9 +36,24 @@ Transport::Work work_of(int peer, c10::intrusive_ptr<c10d::Work> work, bool take
           }};
 }
 
+/// Gloo's socket thread spins while a sender holds a connection's lock. Where the cores are busy,
+/// its waking takes the core from that very sender, and it then spins for a whole time slice. Under
+/// the batch policy it has the same share of the processor, but waking preempts nothing.
+void keep_gloo_from_preempting() {
+  std::error_code ignored;
+  for (const auto& task : std::filesystem::directory_iterator("/proc/self/task", ignored)) {
+    std::string name;
+    std::ifstream(task.path() / "comm") >> name;
+    const int thread = std::stoi(task.path().filename().string());
+    const sched_param none{};
+    if (name == "gloo_tcp_loop" && sched_getscheduler(thread) == SCHED_OTHER)
+      sched_setscheduler(thread, SCHED_BATCH, &none);
+  }
+}
+
 class OnBackends : public Transport {
  public:
-  OnBackends(int rank, int size) : rank_(rank), size_(size) {}
+  OnBackends(int rank, int size) : rank_(rank), size_(size) { keep_gloo_from_preempting(); }
 
   int rank() const override { return rank_; }
   int size() const override { return size_; }

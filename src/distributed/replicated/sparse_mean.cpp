@@ -3,7 +3,7 @@
 #include <ATen/ops/_sparse_coo_tensor_unsafe.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
-#include <ATen/ops/zeros.h>
+#include <ATen/ops/tensor.h>
 
 #include <algorithm>
 
@@ -17,6 +17,17 @@ struct SparseRows {
   at::Tensor indices;
   at::Tensor values;
 };
+
+/// A gradient's shape is told as rows x this + sparse dimensions, which is 0 for no gradient.
+constexpr int64_t kMostDims = 256;
+
+/// One rank's after the other's. A lone number goes in the round's notice.
+std::vector<int64_t> gather_numbers(Group& group, const std::string& what,
+                                    const std::vector<int64_t>& own) {
+  if (own.size() == 1) return group.tell(what, own[0]);
+  const at::Tensor all = group.all_gather(what, at::tensor(at::IntArrayRef(own), at::kLong));
+  return {all.const_data_ptr<int64_t>(), all.const_data_ptr<int64_t>() + all.numel()};
+}
 
 at::Tensor new_values(const at::Tensor& parameter, int64_t sparse_dims, int64_t count) {
   std::vector<int64_t> sizes = parameter.sizes().slice(sparse_dims).vec();
@@ -85,27 +96,24 @@ void average_sparse_gradients(Group& group, const std::vector<const Parameter*>&
       str("backward(), with the sparse gradient of '", parameters[0]->name, "'");
   const at::Tensor size = at::empty({}, at::dtype(at::kLong)).fill_(group.size());
   std::vector<SparseRows> own(parameters.size());
-  // How many dimensions are sparse, which is 0 for no gradient, and how many rows there are.
-  const at::Tensor shapes = at::zeros({std::ssize(parameters), 2}, at::dtype(at::kLong));
+  std::vector<int64_t> shapes(parameters.size());
   for (size_t i = 0; i < parameters.size(); ++i) {
     const at::Tensor& gradient = parameters[i]->tensor.grad();
     if (!gradient.defined()) continue;
     const SparseRows given{gradient._indices().contiguous(), gradient._values().contiguous()};
     own[i] = merge_rows({&given, 1}, parameters[i]->tensor);
     own[i].values.div_(size);
-    shapes.accessor<int64_t, 2>()[i][0] = own[i].indices.size(0);
-    shapes.accessor<int64_t, 2>()[i][1] = own[i].indices.size(1);
+    shapes[i] = own[i].indices.size(1) * kMostDims + own[i].indices.size(0);
   }
-  const at::Tensor all_shapes = group.all_gather(what, shapes);
-  const auto shape = all_shapes.accessor<int64_t, 3>();
+  const std::vector<int64_t> all_shapes = gather_numbers(group, what, shapes);
 
   std::vector<std::vector<SparseRows>> terms(parameters.size());  // In the order of the ranks.
   std::vector<Message> messages;
   for (size_t i = 0; i < parameters.size(); ++i) {
     const at::Tensor& parameter = parameters[i]->tensor;
     for (int rank = 0; rank < group.size(); ++rank) {
-      const int64_t dims = shape[rank][i][0];
-      const int64_t count = shape[rank][i][1];
+      const int64_t dims = all_shapes[rank * parameters.size() + i] % kMostDims;
+      const int64_t count = all_shapes[rank * parameters.size() + i] / kMostDims;
       if (rank != group.rank() && own[i].values.defined()) {
         messages.push_back(Message::to(rank, own[i].indices));
         messages.push_back(Message::to(rank, own[i].values));

@@ -1,6 +1,7 @@
 """Hybrid sharding: slices within a replica, and copies of them across replicas."""
 
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -125,6 +126,9 @@ def test_large_units_on_full_cores_and_gradients_that_are_kept():
         os.sched_setaffinity(0, [cores[rank % len(cores)]])
         model, plain = strop.shard(seeded(make), nn.Linear, device_mesh=(2, 2)), seeded(make)
         group = strop._parallel.parallel_models_in(model)[0].group
+        tasks = Path("/proc/self/task").iterdir()
+        loops = [int(x.name) for x in tasks if (x / "comm").read_text() == "gloo_tcp_loop\n"]
+        assert {os.sched_getscheduler(x) for x in loops} == {os.SCHED_BATCH}
         sent = []
         model[0].register_forward_hook(lambda *_: sent.append(group.sent_bytes()[rank ^ 1]))
         kept, addresses = [], []
