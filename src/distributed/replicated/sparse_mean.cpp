@@ -4,8 +4,10 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/tensor.h>
+#include <c10/core/CPUAllocator.h>
 
 #include <algorithm>
+#include <atomic>
 
 #include "aten/result_memory.h"
 
@@ -65,6 +67,17 @@ SparseRows merge_table_rows(std::span<const SparseRows> terms, const at::Tensor&
     }
   }
   return merged;
+}
+
+/// A sparse optimizer makes about ten temporaries of a gradient's size, which glibc would return to
+/// the kernel, and fault in again, at every step. It keeps twice the largest block that it has seen
+/// freed, if that was under 32 MiB, so it is shown one. None of its pages is touched.
+void keep_room_for_temporaries(size_t gradient_bytes) {
+  static std::atomic<size_t> shown = 0;
+  const size_t bytes = std::min(8 * gradient_bytes, size_t{30} << 20);
+  if (bytes <= shown) return;
+  shown = bytes;
+  const c10::DataPtr block = c10::GetCPUAllocator()->allocate(bytes);
 }
 
 at::Tensor as_gradient(const SparseRows& rows, const at::Tensor& parameter, bool is_coalesced) {
@@ -134,8 +147,10 @@ void average_sparse_gradients(Group& group, const std::vector<const Parameter*>&
   group.exchange(what, messages);
   for (size_t i = 0; i < parameters.size(); ++i) {
     const at::Tensor& parameter = parameters[i]->tensor;
-    if (!terms[i].empty())
-      parameter.mutable_grad() = as_gradient(merge_rows(terms[i], parameter), parameter, true);
+    if (terms[i].empty()) continue;
+    const SparseRows mean = merge_rows(terms[i], parameter);
+    parameter.mutable_grad() = as_gradient(mean, parameter, true);
+    if (parameter.is_cpu()) keep_room_for_temporaries(mean.values.nbytes());
   }
 }
 
