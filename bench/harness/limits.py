@@ -36,6 +36,10 @@ def _attention_flops(q: Any, k: Any, v: Any, *_: Any, **__: Any) -> int:
     return int(2 * math.prod(q[:3]) * k[2] * (q[3] + v[3]))
 
 
+def _recurrent_flops(x: Any, for_input: Any, for_state: Any, *_: Any, **__: Any) -> int:
+    return int(2 * math.prod(x[:2]) * (math.prod(for_input) + math.prod(for_state)))
+
+
 def of_workload(workload: Workload) -> Amounts:
     """The products that eager computes, and the parameters that are not tables."""
     model, inputs = workload.build()
@@ -43,7 +47,11 @@ def of_workload(workload: Workload) -> Amounts:
     size = sum(p.nbytes for p in {p for layer in layers for p in layer.parameters(recurse=False)})
     if workload.dtype != "fp32":  # Eager may take minutes in half precision.
         model, inputs = in_float32(model, inputs)
-    attention = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _attention_flops}
-    with torch.no_grad(), FlopCounterMode(display=False, custom_mapping=attention) as counter:
+    uncounted = {
+        torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _attention_flops,
+        torch.ops.aten.mkldnn_rnn_layer: _recurrent_flops,
+        torch.ops.aten.mkldnn_rnn_layer_backward: lambda *x, **_: 2 * _recurrent_flops(*x),
+    }
+    with torch.no_grad(), FlopCounterMode(display=False, custom_mapping=uncounted) as counter:
         training_step(model, lambda: model(*inputs)) if workload.trains else model(*inputs)
     return Amounts(counter.get_total_flops(), size)

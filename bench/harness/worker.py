@@ -14,6 +14,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import constants
+
 TIMEOUT_S = 900  # For one request; the slowest is a cold compilation.
 
 
@@ -88,5 +90,6 @@ def _environment(scratch: str, threads: int) -> dict[str, str]:
         "TMPDIR": scratch,
         "TORCHINDUCTOR_CACHE_DIR": os.path.join(scratch, "inductor"),
         "XDG_CACHE_HOME": os.path.join(scratch, "cache"),
+        "HF_HUB_CACHE": constants.HF_HUB_CACHE,  # Where the race has put any published weights.
         "HF_HUB_OFFLINE": "1",
     }
