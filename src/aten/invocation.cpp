@@ -13,10 +13,11 @@ namespace strop {
 namespace {
 
 /// Older safetensors files put their tensors at odd addresses. Kernels load vectors from anywhere,
-/// as torch's do, so a large parameter is not worth an aligned copy.
-bool is_read_in_place(const at::Tensor& tensor, bool is_parameter) {
+/// as torch's do, so large weights are not worth an aligned copy. Programs with gradients take
+/// them as ordinary inputs.
+bool is_read_in_place(const at::Tensor& tensor) {
   return (reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) & (tensor.itemsize() - 1)) == 0 ||
-         (is_parameter && tensor.storage().nbytes() >= kLeastLeftInFile);
+         (tensor.is_floating_point() && tensor.storage().nbytes() >= kLeastLeftInFile);
 }
 
 c10::IValue to_ivalue(const Argument& argument, std::span<const Number> symbols) {
@@ -53,10 +54,9 @@ void Invocation::add(const at::Tensor& given) {
   if (!dtype || !is_plain_cpu_tensor(given))
     fail("input '", input.name, "' is not a plain CPU tensor");
   const at::Tensor* tensor = &given;
-  if (!is_read_in_place(given, input.is_parameter)) {
+  if (!is_read_in_place(given)) {
     if (input.is_parameter) own_mapped_memory(given);
-    if (!is_read_in_place(given, input.is_parameter))
-      tensor = &aligned_.emplace_back(given.detach().clone());
+    if (!is_read_in_place(given)) tensor = &aligned_.emplace_back(given.detach().clone());
   }
   actuals_.push_back({.data = memory_.hold_memory(buffer, *tensor),
                       .dtype = *dtype,
@@ -102,7 +102,7 @@ bool Invocation::prepare_weights(ModuleCache& cache, int64_t most_bytes) {
       const at::Tensor& parameter = *tensors_[source];
       if (actuals_[source].stamp == 0) actuals_[source].stamp = stamp_of(parameter);
       // Watching may have moved it.
-      if (is_read_in_place(parameter, true))
+      if (is_read_in_place(parameter))
         actuals_[source].data = memory_.hold_memory(static_cast<int>(source), parameter);
       if (first == nullptr) first = &parameter;
     }

@@ -432,3 +432,29 @@ def test_fusions_of_gradients_fire_and_spare_near_misses():
     columns = torch.randint(4, (5, 2))
     assert len(fusions(lambda y: F.cross_entropy(y, columns[:, 0]), True)) == 2
     assert not fusions(lambda y: y.log_softmax(1).gather(1, columns).sum(), False)
+
+
+@pytest.mark.parametrize(
+    ("layer", "sizes"),
+    [
+        (lambda: nn.Linear(600, 500), (40, 600)),
+        (lambda: nn.Conv2d(200, 160, 3), (2, 200, 9, 9)),
+        (lambda: nn.GRUCell(300, 300), (5, 300)),
+    ],
+)
+def test_large_weights_at_odd_addresses_are_read_in_place(layer, sizes):
+    plain, x = layer(), torch.randn(sizes, requires_grad=True)
+    model = strop.compile(copy.deepcopy(plain))
+    for p in model.parameters():
+        moved = torch.frombuffer(bytearray(p.nbytes + 1), dtype=p.dtype, offset=1)
+        p.data = moved.view(p.shape).copy_(p.data)
+
+    def gradients(each):
+        return torch.autograd.grad(each(x).square().sum(), [x, *each.parameters()])
+
+    assert_same(gradients(model), gradients(plain), 1e-4)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        gradients(model)
+    copied = [e.input_shapes[0] for e in profile.events() if e.name == "aten::clone"]
+    assert all(len(shape) == 1 for shape in copied)
+    assert strop.explain(model).eager_calls == 0
