@@ -3,6 +3,7 @@
 import copy
 import json
 import pickle
+import warnings
 
 import pytest
 import torch
@@ -144,6 +145,7 @@ def with_hook(x):
     ],
 )
 def test_what_a_file_cannot_hold_is_refused(path, layers, cause):
+    warnings.filterwarnings("ignore", "LSTM with projections")  # Eager's own, once in a process.
     with pytest.raises(ValueError, match=cause):
         strop.export(nn.Sequential(*layers()), torch.randn(2, 6), path, train=True)
     assert not path.exists()
