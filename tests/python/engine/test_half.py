@@ -276,6 +276,16 @@ def test_tiles_follow_float32_matmul_precision(instructions):
     assert "AMX's twin" in strop.explain(model).instruction_set
 
 
+def test_a_large_layer_leaves_its_panels_at_medium_precision(instructions):
+    instructions("dots")
+    model, x = strop.compile(nn.Linear(600, 500, bias=False)), torch.randn(40, 600)
+    exact = x.double() @ model.weight.double().T
+    for name, least, most in (("highest", 0, 1e-6), ("medium", 1e-3, 4e-3), ("highest", 0, 1e-6)):
+        with matmul_precision(name):
+            assert least < distance([model(x)], [exact]) / exact.norm() < most
+        assert strop.explain(model).fusions["packed_weight"] > 0
+
+
 @pytest.mark.filterwarnings("error:the exported model")
 @pytest.mark.parametrize("kind", [BF16, FP16, AUTOCAST], ids=str)
 def test_an_exported_model_runs_without_torch(kind, tmp_path):
