@@ -31,9 +31,7 @@ class Sharding:
                         "each train their own; leave the sharding to the trainer"
                     )
         else:
-            for tensor in (*model.parameters(), *model.buffers()):
-                if not tensor.is_meta and tensor.device != device:
-                    tensor.data = tensor.data.to(device)
+            _parallel.move_real_tensors(model, device)
             _parallel.shard(model, self._units, device=device, **self._options)
         joined = dist.get_world_size() if dist.is_initialized() else 1
         if joined != ranks:

@@ -177,9 +177,8 @@ class Job(Rank):
             warn_of_lost_writes(plain)
             if self._true_dtype is not None:
                 getattr(module, _CASTS[self._true_dtype])()
-            for tensor in (*module.parameters(), *module.buffers()) if move_to_device else ():
-                if not tensor.is_meta and tensor.device != self.device:
-                    tensor.data = tensor.data.to(self.device)
+            if move_to_device:
+                _parallel.move_real_tensors(module, self.device)
             if splits and units is None and options.unit_policy is not None:
                 units = fabric_objects.units_by(options.unit_policy, plain)
             if options.checkpointing:

@@ -46,7 +46,7 @@ class Rank:
     def __init__(self, options: Options) -> None:
         self._options = options
         self._joined: native.Group | None = None
-        if options.strategy != "single" and not self._has_rank():
+        if options.strategy != "single" and not _parallel.has_rank():
             os.environ.update(fabric_objects.cluster_variables(options))
         if options.strategy == "single" or self._is_started() or self.world_size == 1:
             self._join()
@@ -62,13 +62,9 @@ class Rank:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_joined": None}
 
-    @staticmethod
-    def _has_rank() -> bool:
-        return "RANK" in os.environ and "WORLD_SIZE" in os.environ
-
     def _is_started(self) -> bool:
         if self._options.ignores_cluster or self._options.cluster is not None:
-            return dist.is_initialized() or self._has_rank()
+            return dist.is_initialized() or _parallel.has_rank()
         return _parallel.ranks_are_started()
 
     def _join(self) -> None:

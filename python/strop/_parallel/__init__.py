@@ -11,7 +11,7 @@ from strop._parallel.data_parallel import (
     slice_of,
 )
 from strop._parallel.gathering import gathered, listing_slices
-from strop._parallel.meta_init import Init, initialise
+from strop._parallel.meta_init import Init, initialise, move_real_tensors
 from strop._parallel.optimizer_checks import check_optimizer
 from strop._parallel.optimizer_state import (
     is_whole_state,
@@ -22,6 +22,7 @@ from strop._parallel.precision import Precision
 from strop._parallel.process_group import (
     RankError,
     Timeout,
+    has_rank,
     is_interactive,
     join_group,
     launch_ranks,
@@ -50,6 +51,7 @@ __all__ = [
     "clip_values",
     "gathered",
     "guarding",
+    "has_rank",
     "initialise",
     "is_interactive",
     "is_whole_state",
@@ -57,6 +59,7 @@ __all__ = [
     "joining",
     "launch_ranks",
     "listing_slices",
+    "move_real_tensors",
     "own_optimizer_state",
     "parallel_models",
     "parallel_models_in",

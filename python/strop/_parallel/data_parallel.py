@@ -17,7 +17,7 @@ from strop._common.state_parts import members
 from strop._compiler import CompiledCall
 from strop._native import native
 from strop._parallel.meta_init import is_blank
-from strop._parallel.precision import Precision
+from strop._parallel.precision import Precision, cast
 from strop._parallel.sparse_gradients import accept_sparse_gradients, densify_for, sparse_tables
 from strop._private import CALL, outside_dynamo, set_eval_frame
 
@@ -211,10 +211,6 @@ def remove_overrides(root: nn.Module, parallel: DataParallel) -> None:
             if isinstance(value, MethodOverride) and value.parallel is parallel:
                 del vars(module)[name]
     parallel_models.discard(parallel)
-
-
-def cast(value: Any, wanted: torch.dtype, given: torch.dtype) -> Any:
-    return mapped(value, lambda x: x.to(wanted) if x.dtype == given else x)
 
 
 class UnitCall(MethodOverride):

@@ -89,6 +89,13 @@ class _Walk:
                 table[name] = tensor
 
 
+def move_real_tensors(module: nn.Module, device: torch.device) -> None:
+    """In place. What is on `meta` stays there, for `initialise`."""
+    for tensor in (*module.parameters(), *module.buffers()):
+        if not tensor.is_meta and tensor.device != device:
+            tensor.data = tensor.data.to(device)
+
+
 def initialise(
     root: nn.Module,
     device: torch.device,

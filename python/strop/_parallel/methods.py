@@ -13,8 +13,9 @@ from torch import Tensor, nn
 from strop import _private
 from strop._common.nested import mapped, tensors_in
 from strop._native import native
-from strop._parallel.data_parallel import DataParallel, MethodOverride, UnitCall, cast, slice_of
+from strop._parallel.data_parallel import DataParallel, MethodOverride, UnitCall, slice_of
 from strop._parallel.method_reads import own_methods, reads_of
+from strop._parallel.precision import cast
 from strop._private import CALL, outside_dynamo, set_eval_frame
 
 Holders = dict[int, int]  # The unit that holds each parameter, by their numbers.

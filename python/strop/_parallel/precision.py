@@ -10,6 +10,10 @@ import torch
 from strop._common.nested import mapped
 
 
+def cast(value: Any, wanted: torch.dtype, given: torch.dtype) -> Any:
+    return mapped(value, lambda x: x.to(wanted) if x.dtype == given else x)
+
+
 def _floats_as(dtype: torch.dtype, value: Any) -> Any:
     return mapped(value, lambda x: x.to(dtype) if x.is_floating_point() else x)
 
@@ -39,6 +43,6 @@ class Precision:
     def outputs(self) -> Callable[[Any], Any]:
         """What a call's results go through. Ask before its context changes the default dtype."""
         if self.is_mixed:
-            return lambda value: mapped(value, lambda x: x.float() if x.dtype == self.dtype else x)
+            return lambda value: cast(value, torch.float32, self.dtype)
         wanted = torch.get_default_dtype()
         return lambda value: _floats_as(wanted, value)

@@ -42,6 +42,11 @@ def timeout_seconds(timeout: Timeout, otherwise: float = DEFAULT_TIMEOUT) -> flo
     return otherwise if value is None else value
 
 
+def has_rank() -> bool:
+    """In torchrun's variables."""
+    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
 def ranks_are_started() -> bool:
     """Whether something has made this process one of several. It adopts a launcher's variables."""
     if dist.is_initialized():
@@ -51,7 +56,7 @@ def ranks_are_started() -> bool:
     except native.Failure as error:
         raise native.RankError(str(error)) from None
     os.environ.update(variables)  # Python has a copy of its own.
-    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+    return has_rank()
 
 
 def is_interactive() -> bool:
