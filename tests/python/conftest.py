@@ -1,20 +1,73 @@
 import gc
 import os
+import re
 
 import pytest
 import torch
 
+import devices
 import ranks
 from strop._native import native
 
 os.environ["STROP_CACHE_DIR"] = ""
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--device", choices=devices.NAMES, help="run only the tests that take a device, on this one"
+    )
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "cpu_only(reason): it is skipped on any other device")
+    devices.choose(config.getoption("device") or "cpu")
+    if devices.name == "cuda" and not torch.cuda.is_available():
+        raise pytest.UsageError("--device cuda: torch finds no GPU")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """A file that names neither fixture is not worth importing."""
+    if config.getoption("device") and collection_path.match("test_*.py"):
+        return not re.search(r"\b(on_)?device\b", collection_path.read_text()) or None
+
+
+class SkippedIfLacking(pytest.Module):
+    def collect(self):
+        try:
+            return super().collect()
+        except self.CollectError as error:
+            if isinstance(error.__cause__, ModuleNotFoundError):
+                pytest.skip(f"it needs {error.__cause__.name}", allow_module_level=True)
+            raise
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    if parent.config.getoption("device"):  # A machine with a GPU may have few packages.
+        return SkippedIfLacking.from_parent(parent, path=module_path)
+
+
+def pytest_generate_tests(metafunc):
+    if metafunc.config.getoption("device") and "device" in metafunc.fixturenames:
+        metafunc.parametrize("device", [devices.name], indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("device"):
+        config.hook.pytest_deselected(items=[x for x in items if "device" not in x.fixturenames])
+        items[:] = [x for x in items if "device" in x.fixturenames]
+
+
+def pytest_runtest_setup(item):
+    if (mark := item.get_closest_marker("cpu_only")) and not devices.is_native():
+        pytest.skip(f"only on the CPU: {mark.kwargs['reason']}")
+
+
 def pytest_collection_finish():
     # Tracing makes many objects, and each full collection would walk all that has been imported.
     gc.freeze()
     gc.set_threshold(50_000)
-    ranks.start_nursery()
+    if devices.is_native():
+        ranks.start_nursery()
 
 
 def pytest_sessionfinish():
@@ -28,6 +81,20 @@ def fresh_start():
     torch.manual_seed(0)
     with torch.no_grad():
         yield
+
+
+@pytest.fixture
+def device():
+    """The one that `--device` names. The test puts its tensors there, and fails if it puts none."""
+    with devices.in_use():
+        yield devices.current()
+
+
+@pytest.fixture
+def on_device(device):
+    """As `device`, which is also where tensors and modules are made."""
+    with devices.as_default():
+        yield device
 
 
 @pytest.fixture
@@ -47,10 +114,7 @@ def default_dtype():
 @pytest.fixture
 def opaque(monkeypatch):
     """The engine can address no tensor, as on a GPU."""
-    monkeypatch.setattr(
-        "strop._compiler.translation._why_opaque", lambda _: "a tensor is on another device"
-    )
-    monkeypatch.setattr("strop._compiler.dropout._is_ours", lambda _: False)
+    devices.make_opaque(monkeypatch)
 
 
 @pytest.fixture

@@ -1,10 +1,11 @@
 import pytest
 import torch
 
+import devices
 import strop
 import zoo
 from breadth import has_turn
-from oracle import check_call, check_step
+from oracle import assert_left_to_torch, check_call, check_step
 
 
 def models(without=None, every=1):
@@ -12,25 +13,31 @@ def models(without=None, every=1):
     return pytest.mark.parametrize("name", names)
 
 
+def inputs(name, size, device):
+    return {key: x.to(device) for key, x in zoo.MODELS[name][1](*size).items()}
+
+
 @models()
-def test_matches_eager_with_nothing_left_to_torch(name):
-    model = strop.compile(zoo.build(name))
+def test_matches_eager_with_nothing_left_to_torch(name, device):
+    model = strop.compile(zoo.build(name).to(device))
     for size in zoo.SIZES:
-        check_call(model, **zoo.MODELS[name][1](*size), tolerance=1e-4)
+        check_call(model, **inputs(name, size, device), tolerance=1e-4)
     report = strop.explain(model)
-    assert report.torch_ops == {}
+    assert_left_to_torch(report)
     # MobileNet's own Python branches on whether a size is even.
     assert len(report.programs) <= (3 if name == "mobilenet_v2" else 2), report
 
 
 @models()
 @torch.enable_grad()
-def test_gradients_and_statistics_match_eager(name):
-    model = strop.compile(zoo.for_training(name))
+def test_gradients_and_statistics_match_eager(name, device):
+    if name == "nn.LSTM" and not devices.is_native():
+        pytest.skip("only on the CPU: elsewhere a recurrent layer trains eagerly")
+    model = strop.compile(zoo.for_training(name).to(device))
     # A capture with symbolic sizes takes long, so one model of each kind has one.
     for size in zoo.SIZES[: 2 if name in ("bert", "resnet") else 1]:
-        check_step(model, **zoo.MODELS[name][1](*size))
-    assert strop.explain(model).torch_ops == {}
+        check_step(model, **inputs(name, size, device))
+    assert_left_to_torch(strop.explain(model))
 
 
 @pytest.mark.parametrize("name", ["bert", "resnet", "nn.LSTM"])  # The next test has more.

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_flatten, tree_map_only
 
+import devices
 import strop
 
 
@@ -105,6 +106,14 @@ def check_call(model, *args, tolerance=1e-5, **kwargs):
     return actual
 
 
+def assert_left_to_torch(report, torch_ops=()):
+    """Just these ops. On a GPU it is all that compute, from inside the engine's programs."""
+    if devices.is_native():
+        assert set(report.torch_ops) == set(torch_ops), report
+    else:
+        assert report.engine_calls > 0 and report.torch_share > 0.9, report
+
+
 def check(function, *args, torch_ops=(), tolerance=1e-5):
     """Compiles a function or module, which leaves just `torch_ops` to torch. Returns the report."""
     model = strop.compile(
@@ -112,14 +121,16 @@ def check(function, *args, torch_ops=(), tolerance=1e-5):
     )
     check_call(model, *args, tolerance=tolerance)
     report = strop.explain(model)
-    assert set(report.torch_ops) == set(torch_ops), report
+    assert_left_to_torch(report, torch_ops)
     return report
 
 
 def weighted_sum(result):
     """A loss in which every differentiable element counts, each with a weight of its own."""
     leaves = [x for x in tensors_in(result) if torch.is_tensor(x) and x.requires_grad]
-    return sum((x * torch.arange(x.numel()).view(x.shape).cos()).sum() for x in leaves)
+    return sum(
+        (x * torch.arange(x.numel(), device=x.device).view(x.shape).cos()).sum() for x in leaves
+    )
 
 
 def assert_same_gradients(model, plain, tolerance=1e-4):
@@ -142,10 +153,10 @@ def check_step(model, *args, loss=weighted_sum, tolerance=1e-4, **kwargs):
     """One call and its backward pass give eager's results, gradients and buffers."""
     model.zero_grad()
     plain = copy.deepcopy(model)
-    random_state = torch.get_rng_state()
+    random_state = devices.random_state()
     expected = plain(*args, **kwargs)
     loss(expected).backward()
-    torch.set_rng_state(random_state)
+    devices.set_random_state(random_state)
     with on_engine(model):
         actual = model(*args, **kwargs)
         loss(actual).backward()

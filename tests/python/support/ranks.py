@@ -1,7 +1,8 @@
 """Runs a function on several real processes. They are forked, which saves importing torch again.
 
 Autograd does not work in the child of a process that has used it. So they come from a nursery,
-which is forked before any test has run.
+which is forked before any test has run. CUDA works in no child of a process that has so much as
+looked for a GPU, as an import may, so ranks on GPUs are spawned.
 """
 
 import contextlib
@@ -18,16 +19,24 @@ import torch
 from torch import distributed as dist
 from torch import nn
 
+import devices
 
-def _serve(function, rank, size, folder, joins):
+
+def _serve(pickled, device, rank, size, folder, joins):
     try:
+        devices.choose(device)
+        if device == "cuda":
+            os.environ.update(LOCAL_RANK=str(rank), NCCL_SOCKET_IFNAME="lo")
+            torch.cuda.set_device(rank)
         torch.set_num_threads(1)
         torch.set_grad_enabled(True)
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         if joins:
             store, limit = dist.FileStore(f"{folder}/store", size), timedelta(seconds=120)
-            dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=limit)
-        outcome = (function(rank), None)
+            backend = "nccl" if device == "cuda" else "gloo"
+            dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=limit)
+        with devices.in_use():
+            outcome = (pickle.loads(pickled)(rank), None)
     except BaseException:
         outcome = (None, traceback.format_exc())
     Path(folder, str(rank)).write_bytes(pickle.dumps(outcome))
@@ -44,24 +53,32 @@ def start_nursery():
         ours.close()
         try:
             while True:
-                theirs.send(_run(*pickle.loads(theirs.recv_bytes())))
+                theirs.send(_run("fork", *theirs.recv()))
         finally:
             os._exit(0)
     theirs.close()
 
 
 def on_ranks(size, function, dying=(), joins=True):
-    """Returns what `function(rank)` gives on each rank."""
-    _pipes[0].send_bytes(cloudpickle.dumps((size, function, dying, joins)))
-    results, errors = _pipes[0].recv()
+    """Returns what `function(rank)` gives on each rank. With too few GPUs, it skips the test."""
+    work = (devices.count_ranks(size, least=size), cloudpickle.dumps(function), dying, joins)
+    if devices.is_native():
+        _pipes[0].send(work)
+        results, errors = _pipes[0].recv()
+    else:
+        results, errors = _run("spawn", *work)
+        devices.note_use_by_ranks()
     assert not errors, "\n".join(errors)
     return results
 
 
-def _run(size, function, dying, joins):
+def _run(method, size, pickled, dying, joins):
     with tempfile.TemporaryDirectory() as folder:
-        start = multiprocessing.get_context("fork").Process
-        ranks = [start(target=_serve, args=(function, k, size, folder, joins)) for k in range(size)]
+        start = multiprocessing.get_context(method).Process
+        ranks = [
+            start(target=_serve, args=(pickled, devices.name, k, size, folder, joins))
+            for k in range(size)
+        ]
         try:
             for rank in ranks:
                 rank.start()
@@ -117,7 +134,7 @@ class Tied(nn.Module):
 
 def seeded(make=Tied, seed=0):
     torch.manual_seed(seed)
-    return make()
+    return make() if devices.is_native() else make().to(devices.current())
 
 
 def adamw(model):
@@ -134,7 +151,7 @@ def adamw(model):
 
 def batch(number, rank=0, size=1):
     ids = torch.randint(17, (6, 5), generator=torch.Generator().manual_seed(number))
-    return ids[rank::size]
+    return ids[rank::size].to(devices.current())
 
 
 def next_id_loss(model, ids):
