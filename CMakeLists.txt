@@ -1,9 +1,11 @@
 cmake_minimum_required(VERSION 3.22)
-project(strop VERSION 0.1.0 LANGUAGES C CXX)
+project(strop VERSION 0.2.0 LANGUAGES C CXX)
 
 option(STROP_PYTHON "Build the Python extension, against the installed torch" OFF)
 option(STROP_TORCH "Build strop::torch, as the extension does too" OFF)
 option(STROP_TESTS "Build the engine's tests" OFF)
+option(STROP_PORTABLE "Build for other machines: use none of this one's libraries or paths" OFF)
+set(STROP_ARCHIVES "" CACHE PATH "A folder with the source archives of the libraries, to use in place of the system's")
 option(STROP_WERROR "Treat warnings as errors" OFF)
 # Most of a file's compile time goes to its headers and their templates.
 option(STROP_UNITY "Compile the files of each folder as one" ON)
@@ -24,6 +26,11 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 find_program(STROP_CCACHE ccache)
 if(STROP_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
   set(CMAKE_CXX_COMPILER_LAUNCHER ${STROP_CCACHE})
+endif()
+
+# In a wheel, everything but the command goes inside the Python package.
+if(STROP_PYTHON)
+  set(STROP_ROOT strop/)
 endif()
 
 include(cmake/dependencies.cmake)

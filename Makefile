@@ -10,7 +10,7 @@ BIN := $(CURDIR)/.venv/bin
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 PACKAGES := g++ cmake ninja-build ccache git python3-dev python3-venv libhwy-dev libgtest-dev \
 	nlohmann-json3-dev libcli11-dev libdeflate-dev iproute2
-SOURCES := $(shell find src include cmake -type f) CMakeLists.txt pyproject.toml
+SOURCES := $(shell find src include cmake -type f -not -name '*.pyc') CMakeLists.txt pyproject.toml
 CXX_FILES := $(shell find src include examples tests bench -name '*.cpp' -o -name '*.h')
 
 # Lets checkouts in different folders share compiled objects.
@@ -18,7 +18,7 @@ export CCACHE_BASEDIR := $(CURDIR)
 # Without cached bytecode, each process that imports torch takes four times as long to start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup llvm sanitized cross-packages demo test test-cpp test-sanitizers test-python test-cross lint format bench clean
+.PHONY: setup llvm sanitized cross-packages archives wheel engine-archive test-torch demo test test-cpp test-sanitizers test-python test-cross lint format bench clean
 .NOTPARALLEL:
 
 setup: build/installed
@@ -94,6 +94,44 @@ test-cross: cross-packages
 	cmake --build build/cross --target strop_tests
 	qemu-$(OTHER) -cpu max build/cross/tests/cpp/strop_tests --gtest_brief=1
 
+# Sources of the libraries that a wheel holds. With ARCHIVES= they are the pinned releases instead.
+ARCHIVES ?= carried/archives
+PORTABLE = STROP_PORTABLE=ON STROP_ARCHIVES=$(abspath $(ARCHIVES)) STROP_WERROR=$(WERROR)
+archives: $(ARCHIVES)
+carried/archives:
+	scripts/fetch-archives $@
+
+# Each pair of a torch and a Python has a folder, with its environment, its build and its wheel.
+TORCH ?= 2.16
+FOR := build/torch-$(TORCH)-$(shell $(PYTHON) -c 'import sys; print(sys.implementation.cache_tag)')
+INSTALL_FOR := $(BIN)/uv pip install --quiet --python $(FOR)/env/bin/python
+
+$(FOR)/group-%: pyproject.toml .venv/bin/uv
+	$(BIN)/uv venv --quiet --allow-existing --python $(PYTHON) $(FOR)/env
+	$(INSTALL_FOR) 'torch==$(TORCH).*' --group $*
+	touch $@
+
+# Torch's libraries stay outside, as in every extension of torch: the wheel depends on torch's.
+$(FOR)/wheel: $(FOR)/group-build .venv/group-wheel $(SOURCES) $(shell find python -name '*.py*' -not -name '*.pyc') | $(ARCHIVES)
+	rm -rf $@ $(FOR)/plain
+	$(BIN)/uv build --quiet --wheel --no-build-isolation --python $(FOR)/env/bin/python --out-dir $(FOR)/plain \
+		-C build-dir=$(FOR) $(addprefix -C cmake.define.,$(PORTABLE))
+	PATH="$(BIN):$$PATH" auditwheel repair --exclude 'libtorch*' --exclude libc10.so --wheel-dir $@ $(FOR)/plain/*.whl
+
+wheel: $(FOR)/wheel engine-archive
+	cp $(FOR)/wheel/*.whl dist
+
+engine-archive: build/packages $(ARCHIVES)
+	cmake -S . -B build/engine -G Ninja $(addprefix -D,$(PORTABLE)) --log-level=WARNING
+	cmake --build build/engine
+	cpack --config build/engine/CPackConfig.cmake -B build/engine/packed
+	mkdir -p dist && cp build/engine/packed/*.tar.gz dist
+
+# What is tested is the wheel.
+test-torch: $(FOR)/wheel $(FOR)/group-test $(FOR)/group-bench
+	$(INSTALL_FOR) --reinstall-package strop $(FOR)/wheel/*.whl
+	OMP_WAIT_POLICY=passive $(FOR)/env/bin/pytest -q -n 2 --dist worksteal -o cache_dir=$(FOR)/pytest $(ARGS)
+
 lint: llvm setup .venv/group-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
@@ -114,4 +152,4 @@ bench: setup .venv/group-test .venv/group-bench
 	$(BIN)/python -m bench $(ARGS)
 
 clean:
-	rm -rf build
+	rm -rf build dist

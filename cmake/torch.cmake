@@ -1,6 +1,5 @@
 # The torch that Python has installed. find_package(Torch) would demand a CUDA toolkit.
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
-find_package(OpenMP REQUIRED)
 
 execute_process(
   COMMAND ${Python_EXECUTABLE} -c
@@ -14,12 +13,13 @@ list(GET torch_facts 0 STROP_TORCH_DIR)
 list(GET torch_facts 1 STROP_TORCH_VERSION)
 string(REGEX MATCH "^[0-9]+\\.[0-9]+" STROP_TORCH_VERSION ${STROP_TORCH_VERSION})
 
-# Its headers include the pybind11 that it was built with. Its thread pool is inlined OpenMP.
+# Its headers include the pybind11 that it was built with. No OpenMP is linked: Strop uses the one
+# that libtorch_cpu brings, whatever the compiler's own is.
 add_library(strop_libtorch INTERFACE)
 target_include_directories(strop_libtorch SYSTEM INTERFACE
   ${STROP_TORCH_DIR}/include ${STROP_TORCH_DIR}/include/torch/csrc/api/include)
 target_link_libraries(strop_libtorch INTERFACE
-  ${STROP_TORCH_DIR}/lib/libc10.so ${STROP_TORCH_DIR}/lib/libtorch_cpu.so OpenMP::OpenMP_CXX)
+  ${STROP_TORCH_DIR}/lib/libc10.so ${STROP_TORCH_DIR}/lib/libtorch_cpu.so)
 
 # Torch ships ProcessGroupGloo.hpp without the headers of gloo that it includes.
 foreach(header algorithm common/error context rendezvous/store transport/device)

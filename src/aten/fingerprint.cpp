@@ -1,8 +1,7 @@
 #include "aten/fingerprint.h"
 
-#include <ATen/Parallel.h>
-
 #include "aten/internals.h"
+#include "aten/torch_pool.h"
 #include "store/header.h"
 
 namespace strop {
@@ -24,9 +23,12 @@ uint32_t checksum_of_part(std::span<const std::byte> bytes, size_t part, size_t 
 /// Up to 64, and one for every 16 KiB.
 std::vector<uint32_t> checksums_of_parts(std::span<const std::byte> bytes) {
   std::vector<uint32_t> sums(std::clamp<size_t>(bytes.size() >> 14U, 1, 64));
-  at::parallel_for(0, std::ssize(sums), 8, [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) sums[i] = checksum_of_part(bytes, i, sums.size());
-  });
+  Team::gather(torch_pool(), sums.size() > 8 ? torch_pool().size() : 1, nullptr, 0,
+               [&](const Team& team) {
+                 team.parallel_for(std::ssize(sums), [&](int64_t i, const Team&) {
+                   sums[i] = checksum_of_part(bytes, i, sums.size());
+                 });
+               });
   return sums;
 }
 
