@@ -75,6 +75,7 @@ def test_every_pair_of_wrappers_at_two_depths(process_group, path, inner, outer)
     assert repr(model) == repr(other) == tree
 
 
+@pytest.mark.usefixtures("on_device")
 def test_a_compiled_child_two_levels_down_uses_what_its_parent_loads(path):
     source, model = (nn.Sequential(nn.Sequential(nn.Conv2d(2, 2, 3))) for _ in range(2))
     x = torch.randn(1, 2, 5, 5)
@@ -89,17 +90,17 @@ def devices(model):
 
 
 @pytest.mark.parametrize("compile_", [strop.compile, torch.compile])
-def test_two_children_of_one_name_go_to_different_devices(path, compile_):
+def test_two_children_of_one_name_go_to_different_devices(path, compile_, device):
     source, model = Net(), Net()
     strop.save(source, path)
     kept = model.linear1
     model.linear1, model.inner.linear1 = compile_(model.linear1), compile_(model.inner.linear1)
-    strop.load(model, path, device_map={"inner.linear1": "meta", "linear1": "cpu"})
+    strop.load(model, path, device_map={"inner.linear1": "meta", "linear1": device})
     assert {key.split(".")[0] for key in devices(model)} == {"inner"}
-    assert torch.equal(kept.weight, source.linear1.weight)
+    assert torch.equal(kept.weight, source.linear1.weight.to(device))
 
 
-def test_a_device_map_matches_whole_segments_and_reads_nothing_for_meta(path):
+def test_a_device_map_matches_whole_segments_and_reads_nothing_for_meta(path, device):
     def layers():
         return nn.ModuleDict({name: nn.Linear(4, 4) for name in ("layer1", "layer10")})
 
@@ -110,26 +111,48 @@ def test_a_device_map_matches_whole_segments_and_reads_nothing_for_meta(path):
     refused(model, path, "damaged: 'layer1.weight'")
     refused(model, path, "nothing at 'layer01'.*'layer1'", device_map={"layer01": "cpu"})
     refused(model, path, "cannot go to 'disk'", device_map={"": "disk"})
-    strop.load(model, path, device_map={"layer1": "meta", "layer1.bias": "cpu"})
+    strop.load(model, path, device_map={"layer1": "meta", "layer1.bias": str(device)})
     assert devices(model) == {"layer1.weight"}
+    assert torch.equal(model.layer1.bias, source.layer1.bias.to(device))
     assert torch.equal(model.layer10.weight, source.layer10.weight)
 
 
-def test_ties_are_stored_once_and_come_back_on_meta(path):
-    source = Tied()
+def onto(device):
+    """With no device map, what is on meta goes to the CPU."""
+    return None if device.type == "cpu" else device
+
+
+def test_ties_are_stored_once_and_come_back_on_meta(path, device):
+    source = Tied().to(device)
     strop.save(source, path)
     assert set(load_file(path)) == {"embed.weight", "low", "high"}
     for tie in (True, False):
         with torch.device("meta"):
             model = Tied(tie)
         weight = model.embed.weight
-        strop.load(model, path)
+        strop.load(model, path, device_map=onto(device))
         assert model.head.weight is model.embed.weight is weight
         assert weight.requires_grad
         assert_equal_states(model, source)
     refused(Tied(), path, "are tied", device_map={"head": "meta"})
     strop.save(Tied(tie=False), path)
     refused(Tied(), path, "tied in the model, but differ")
+
+
+def test_a_compiled_model_follows_its_device_map_there_and_back(path, device):
+    source, model, x = Net().eval(), strop.compile(Net().eval()), torch.randn(3, 4)
+    weight = model.linear1.weight
+    strop.save(source, path)
+    refused(model, path, "cannot go to 'cuda:99'", device_map={"": device, "inner": "cuda:99"})
+    strop.load(model, path, device_map={"": "cpu", "inner": device})
+    assert {key for key, each in model.state_dict().items() if each.device == device} >= {
+        f"inner.{key}" for key in model.inner.state_dict()
+    }
+    assert model.linear1.weight.is_cpu
+    for place in (device, "cpu"):
+        strop.load(model, path, device_map=place)
+        assert model.linear1.weight is weight
+        torch.testing.assert_close(check_call(model, x.to(place)), source(x).to(place))
 
 
 def test_what_a_file_lacks_stays_on_meta(path):
@@ -143,28 +166,29 @@ def test_what_a_file_lacks_stays_on_meta(path):
     assert devices(model) == {"bias"}
 
 
-def training(reverse=False):
-    model = Net()
+def training(reverse=False, device="cpu"):
+    model = Net().to(device)
     optimizer = torch.optim.AdamW(list(model.parameters())[:: -1 if reverse else 1])
     scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [1, 3])
     return {
         "model": model,
         "optimizer": optimizer,
         "scheduler": scheduler,
-        "rng": torch.Generator(),
+        "rng": torch.Generator(device),
     }
 
 
 @torch.enable_grad()
 def step(state):
     state["optimizer"].zero_grad()
-    state["model"](torch.randn(5, 4, generator=state["rng"])).square().sum().backward()
+    x = torch.randn(5, 4, generator=state["rng"], device=state["rng"].device)
+    state["model"](x).square().sum().backward()
     state["optimizer"].step()
     state["scheduler"].step()
 
 
-def test_training_resumes_with_parameters_in_another_order(path):
-    state, resumed = training(), training(reverse=True)
+def test_training_resumes_with_parameters_in_another_order(path, device):
+    state, resumed = training(device=device), training(reverse=True, device=device)
     step(state)
     strop.save(state, path)
     assert "optimizer.state.model.linear1.weight.exp_avg" in load_file(path)
@@ -274,6 +298,7 @@ def test_every_flipped_bit_is_caught(path):
         refused(model, path, "empty|not a safetensors|truncated")
 
 
+@pytest.mark.usefixtures("on_device")
 def test_any_layout_and_dtype_is_converted_in_pieces(path):
     source = nn.ParameterList(
         [torch.randn(1500, 1100).T, torch.randn(3).expand(2, 3), torch.empty(0, 2)]
@@ -426,12 +451,12 @@ def test_pipelines_may_nest_and_list_their_modules(tmp_path):
 
 
 @torch.enable_grad()
-def test_a_recurrent_layer_leaves_meta_with_its_optimizer(tmp_path):
-    source, model = nn.LSTM(3, 4), nn.LSTM(3, 4, device="meta")
+def test_a_recurrent_layer_leaves_meta_with_its_optimizer(tmp_path, device):
+    source, model = nn.LSTM(3, 4, device=device), nn.LSTM(3, 4, device="meta")
     optimizers = [torch.optim.SGD(each.parameters(), lr=0.1) for each in (source, model)]
     strop.save(source, tmp_path / "a")
-    strop.load(model, tmp_path / "a")
+    strop.load(model, tmp_path / "a", device_map=onto(device))
     for each, optimizer in zip((source, model), optimizers, strict=True):
-        each(torch.ones(2, 3))[0].sum().backward()
+        each(torch.ones(2, 3, device=device))[0].sum().backward()
         optimizer.step()
     assert_equal_states(model, source)

@@ -9,8 +9,11 @@ from torch import nn
 from torch.autograd import forward_ad
 
 import strop
+from devices import cpu_only
 from nets import Net, image, warmed
 from oracle import Function, assert_same, check, check_call, eagerly, on_engine
+
+pytestmark = pytest.mark.usefixtures("on_device")
 
 
 def test_strided_and_expanded_inputs():
@@ -172,6 +175,7 @@ def assert_fails_as_eager(model, path, *args):
     assert actual.type is expected.type
 
 
+@cpu_only("on a GPU a bad index is an assertion that ends the process's use of it")
 @pytest.mark.parametrize("lookup", LOOKUPS)
 def test_a_bad_index_raises_what_eager_raises(lookup):
     model = strop.compile(Lookup(LOOKUPS[lookup]()))
@@ -187,6 +191,7 @@ def test_a_bad_shape_raises_what_eager_raises_and_spoils_nothing():
         check_call(model, image(channels))
 
 
+@cpu_only("a GPU divides integers by zero with no error")
 def test_division_by_zero_and_the_models_own_errors():
     def function(x, y):
         if len(x) > 3:
@@ -311,9 +316,9 @@ def test_a_forward_that_takes_its_own_gradient():
     assert_same(strop.compile(Function(force))(x), x.cos() * 2)
 
 
-def test_autocast_and_inference_mode():
+def test_autocast_and_inference_mode(device):
     model = warmed()
-    with torch.autocast("cpu"):
+    with torch.autocast(device.type, torch.bfloat16):
         assert check_call(model, image(), tolerance=2e-2).dtype == torch.bfloat16
     with torch.inference_mode():
         assert check_call(model, image()).is_inference()

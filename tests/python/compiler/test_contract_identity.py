@@ -16,6 +16,8 @@ import strop
 from nets import Block, Net, image, warmed
 from oracle import Function, assert_same, check_call, eagerly, on_engine
 
+pytestmark = pytest.mark.usefixtures("on_device")
+
 
 def looks(model):
     visited = []

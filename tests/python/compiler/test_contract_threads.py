@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch import nn
 
+import devices
 import strop
 from nets import Net, image, warmed
 from oracle import assert_same, eagerly, on_engine
@@ -24,13 +25,14 @@ def in_threads(work):
 
     def run(index):
         barrier.wait()
-        with torch.no_grad():
+        with torch.no_grad(), devices.as_default():
             work(index)
 
     with ThreadPoolExecutor(THREADS) as pool:
         list(pool.map(run, range(THREADS), timeout=300))
 
 
+@pytest.mark.usefixtures("on_device")
 def test_many_threads_from_the_first_call():
     model = strop.compile(Net().eval())
     inputs = [image(2 + i % 3, 16) for i in range(THREADS)]
@@ -50,6 +52,7 @@ def test_many_threads_from_the_first_call():
         in_threads(work)
 
 
+@pytest.mark.usefixtures("on_device")
 def test_a_call_sees_a_weight_from_before_or_after_a_swap():
     model, x = warmed(), image()
     weights = [torch.randn(16, 16, 3, 3) for _ in range(2)]
@@ -109,8 +112,8 @@ def test_other_threads_run_python_during_a_call():
     assert strop._compiler.dynamo_backend.__file__ in states
 
 
-def test_ctrl_c_at_any_moment_leaves_no_call_open():
-    model, x = strop.compile(torch.nn.Linear(4, 4)), torch.randn(2, 4)
+def test_ctrl_c_at_any_moment_leaves_no_call_open(device):
+    model, x = strop.compile(nn.Linear(4, 4, device=device)), torch.randn(2, 4, device=device)
     for _ in range(8):
         model(x)
     is_armed, interrupted = False, 0

@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import strop
+from devices import cpu_only
 from nets import Net, image, warmed
 from oracle import assert_same, check_call, on_engine
 
@@ -63,9 +64,11 @@ WAYS = {
     "fused optimizer": step_fused,
     "numpy": through_numpy,
 }
+MARKS = {"numpy": cpu_only("numpy cannot reach a GPU's memory")}
 
 
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", [pytest.param(x, marks=MARKS.get(x, ())) for x in WAYS])
+@pytest.mark.usefixtures("on_device")
 def test_uses_a_changed_tensor(way):
     model = warmed()
     for name in TENSORS:
@@ -73,6 +76,7 @@ def test_uses_a_changed_tensor(way):
 
 
 @pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.usefixtures("on_device")
 def test_uses_values_loaded_through_a_plain_parent(assign):
     def load(model):
         state = {f"0.0.{key}": value.clone() for key, value in Net().state_dict().items()}
@@ -128,6 +132,7 @@ def test_weights_mapped_from_a_file_are_watched(tmp_path):
     expect_change(model, lambda m: m.block.conv.weight.data.add_(0.5))
 
 
+@pytest.mark.usefixtures("on_device")
 def test_two_models_that_share_a_weight_both_see_a_write():
     first, second = warmed(), warmed()
     second.block.conv.weight = first.block.conv.weight
@@ -137,6 +142,7 @@ def test_two_models_that_share_a_weight_both_see_a_write():
         check_call(second, image())
 
 
+@pytest.mark.usefixtures("on_device")
 def test_a_weight_computed_from_parameters_follows_each():
     model = strop.compile(nn.utils.parametrizations.weight_norm(nn.Conv1d(4, 4, 3)))
     for parameter in model.parameters():
@@ -207,6 +213,7 @@ def test_an_unaligned_tensor_is_read_correctly():
     check_call(strop.compile(nn.Linear(8, 8)), x)
 
 
+@pytest.mark.usefixtures("on_device")
 def test_a_warm_call_is_handed_its_weights_and_keeps_none_alive():
     model = strop.compile(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)).eval())
     x = torch.randn(3, 4)

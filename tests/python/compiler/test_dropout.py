@@ -7,19 +7,21 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+import devices
 import strop
-from oracle import Function, assert_same, on_engine, weighted_sum
+from oracle import Function, assert_left_to_torch, assert_same, on_engine, weighted_sum
 
 pytestmark = pytest.mark.usefixtures("with_gradients")
 
 
 def assert_share(flags, share):
-    assert flags.float().mean() == pytest.approx(
+    assert flags.float().mean().item() == pytest.approx(
         share, abs=5 * math.sqrt(share * (1 - share) / flags.numel())
     )
 
 
 @pytest.mark.parametrize("rate", [0.1, 0.75])
+@pytest.mark.usefixtures("on_device")
 def test_rate_scale_and_the_same_mask_in_both_directions(rate):
     model = strop.compile(nn.Dropout(rate))
     x = (torch.rand(301, 777) + 1).requires_grad_()
@@ -32,7 +34,7 @@ def test_rate_scale_and_the_same_mask_in_both_directions(rate):
         assert_share(dropped & shifted, rate**2)
     assert_same(y, torch.where(dropped, 0, x / (1 - rate)))
     assert_same(x.grad, ~dropped / (1 - rate))
-    assert strop.explain(model).torch_ops == {}
+    assert_left_to_torch(strop.explain(model))
 
 
 def test_a_seed_repeats_a_run_on_any_number_of_threads():
@@ -85,12 +87,13 @@ def layer():
     return nn.TransformerEncoderLayer(16, 2, 32, 0.4, batch_first=True)
 
 
+@pytest.mark.usefixtures("on_device")
 def test_a_second_derivative_sees_the_masks_of_the_call():
     model, x = strop.compile(layer()), torch.randn(2, 5, 16, requires_grad=True)
     loss = weighted_sum(model(x))
-    state = torch.get_rng_state()
+    state = devices.random_state()
     replayed = torch.autograd.grad(loss, x, create_graph=True)
-    assert torch.equal(torch.get_rng_state(), state)
+    assert all(map(torch.equal, devices.random_state(), state))
     assert_same(replayed, torch.autograd.grad(loss, x), tolerance=1e-4)
 
 
@@ -105,6 +108,7 @@ class Checkpointed(nn.Module):
 
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("inside", [False, True])
+@pytest.mark.usefixtures("on_device")
 def test_a_checkpoint_repeats_its_masks(reentrant, inside):
     model = Checkpointed(nn.Sequential(nn.Dropout(0.5), Function(torch.sin)), reentrant)
     strop.compile(model if inside else model.inner)
@@ -116,6 +120,7 @@ def test_a_checkpoint_repeats_its_masks(reentrant, inside):
     assert strop.explain(model).engine_calls > 0
 
 
+@pytest.mark.usefixtures("on_device")
 def test_without_gradients_the_masks_are_eagers():
     model, x = strop.compile(layer()), torch.randn(2, 5, 16)
     results = []

@@ -11,9 +11,11 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import strop
+from devices import cpu_only, is_native
 from nets import Branches, Net, Rounded, image, mlp
 from oracle import (
     Function,
+    assert_left_to_torch,
     assert_same,
     assert_same_gradients,
     check_step,
@@ -22,7 +24,7 @@ from oracle import (
     weighted_sum,
 )
 
-pytestmark = pytest.mark.usefixtures("with_gradients")
+pytestmark = pytest.mark.usefixtures("with_gradients", "on_device")
 
 
 def pair(make):
@@ -44,9 +46,9 @@ def check_both(make, use):
 
 
 @pytest.mark.parametrize("fused", [False, True])
-def test_a_loss_curve_follows_eagers(fused):
+def test_a_loss_curve_follows_eagers(fused, device):
     def curve(model):
-        generator = torch.Generator().manual_seed(0)
+        generator = torch.Generator(device).manual_seed(0)
         optimizer = torch.optim.AdamW(model.parameters(), 3e-3, eps=1e-5, fused=fused)
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 200)
         for _ in range(200):
@@ -66,7 +68,7 @@ def test_a_loss_curve_follows_eagers(fused):
     expected = list(curve(plain))
     assert actual == pytest.approx(expected, rel=2e-3)
     assert sum(expected[-20:]) < 0.8 * sum(expected[:20])
-    assert strop.explain(model).torch_ops == {}
+    assert_left_to_torch(strop.explain(model))
 
 
 def test_several_forwards_precede_backwards_in_any_order():
@@ -227,7 +229,9 @@ def saved_bytes(model, x):
 def test_less_is_kept_than_in_eager_and_less_again_in_a_checkpoint():
     x = torch.randn(256, 6)
     model, plain = pair(mlp)
-    assert 0 < saved_bytes(model, x) < saved_bytes(plain, x)
+    kept, eagers = saved_bytes(model, x), saved_bytes(plain, x)
+    assert 0 < kept <= eagers
+    assert kept < eagers or not is_native()  # Only the engine's own ops are computed again.
     model, plain = pair(lambda: Checkpointed(False))
     assert saved_bytes(model, x) <= saved_bytes(plain, x)
 
@@ -254,7 +258,7 @@ def test_activations_go_with_their_result():
 class ThroughNumpy(Rounded):
     @staticmethod
     def backward(ctx, grad):
-        return torch.from_numpy(grad.numpy() * float(grad.abs().max()))
+        return torch.from_numpy(grad.cpu().numpy() * float(grad.abs().max())).to(grad.device)
 
 
 @pytest.mark.parametrize("function", [Rounded, ThroughNumpy])
@@ -263,12 +267,12 @@ def test_custom_functions(function):
     check_both(lambda: model, lambda each: weighted_sum(each(torch.randn(4, 6))).backward())
 
 
-def test_autocast():
+def test_autocast(device):
     model, plain = pair(mlp)
     x = torch.randn(4, 6)
     results = []
     for each in (model, plain):
-        with torch.autocast("cpu"):
+        with torch.autocast(device.type, torch.bfloat16):
             results.append(each(x))
         weighted_sum(results[-1]).backward()
     assert_same(*results, tolerance=1e-2)
@@ -276,7 +280,16 @@ def test_autocast():
     assert strop.explain(model).engine_calls == 1
 
 
-@pytest.mark.parametrize("make", [lambda: nn.Linear(4, 4), lambda: nn.GRU(4, 4, batch_first=True)])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.Linear(4, 4),
+        pytest.param(
+            lambda: nn.GRU(4, 4, batch_first=True),
+            marks=cpu_only("elsewhere a recurrent layer trains eagerly"),
+        ),
+    ],
+)
 def test_a_reshaped_or_transposed_result_passes_its_gradient_on_without_a_copy(make):
     model = strop.compile(make())
     result = tensors_in(check_step(model, torch.randn(2, 3, 4)))[0]
@@ -322,9 +335,10 @@ def test_tied_and_transposed_parameters():
     model = strop.compile(Tied())
     for sizes in ((4, 5), (2, 9), (1, 3)):
         check_step(model, torch.randint(0, 20, sizes))
-    assert strop.explain(model).torch_ops == {}
+    assert_left_to_torch(strop.explain(model))
 
 
+@cpu_only("on a GPU a bad index is an assertion that ends the process's use of it")
 def test_a_bad_label_raises_eagers_error():
     model = strop.compile(Function(F.cross_entropy))
     with pytest.raises(IndexError, match="out of bounds"):
@@ -423,6 +437,7 @@ def test_what_eager_does_not_keep_may_be_overwritten(copy):
     check_both(lambda: Scaled(copy), use)
 
 
+@cpu_only("only the engine's own kernels are fused")
 def test_fusions_of_gradients_fire_and_spare_near_misses():
     def fusions(loss, bias):
         model = strop.compile(nn.Sequential(nn.Linear(6, 4, bias), Function(loss)))
@@ -434,6 +449,7 @@ def test_fusions_of_gradients_fire_and_spare_near_misses():
     assert not fusions(lambda y: y.log_softmax(1).gather(1, columns).sum(), False)
 
 
+@cpu_only("the weights are in a bytearray")
 @pytest.mark.parametrize(
     ("layer", "sizes"),
     [

@@ -16,6 +16,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, DistributedSampler, WeightedRandomSampler
 
 import strop
+from devices import count_ranks, current
 from ranks import (
     Block,
     Tied,
@@ -64,6 +65,7 @@ def check_job(job, make, before=unchanged, after=unchanged, path=None):
     plain, model = seeded(make), before(seeded(make, seed=job.global_rank))
     expected = train(plain, adamw(plain))
     model, optimizer = job.setup(model, adamw(model))
+    assert {p.device for p in model.parameters()} == {job.device} == {current()}
     model = after(model)
     torch.testing.assert_close(
         train(model, optimizer, job), expected, check_dtype=False, atol=1e-5, rtol=1e-5
@@ -79,6 +81,7 @@ def check_job(job, make, before=unchanged, after=unchanged, path=None):
 
 
 @pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.usefixtures("device")
 def test_each_strategy_and_each_order_of_compile_trains_as_one_process(size, tmp_path):
     def body(rank):
         for strategy in ("shard", "replicate", "single"):
@@ -94,7 +97,7 @@ def test_each_strategy_and_each_order_of_compile_trains_as_one_process(size, tmp
                 assert report.engine_calls >= 6, (strategy, before, after, report)
                 assert report.eager_calls == 0, (strategy, before, after, report)
 
-    on_ranks(size, body)
+    on_ranks(count_ranks(size, least=1 if size == 2 else size), body)
 
 
 def test_compile_works_with_fabric_ddp_and_fsdp2():
@@ -133,24 +136,26 @@ def test_compile_works_with_fabric_ddp_and_fsdp2():
     on_ranks(2, body)
 
 
-def test_bf16_mixed_is_autocast():
+def test_bf16_mixed_is_autocast(device):
+    size = count_ranks(2)
+
     def body(rank):
         for strategy in ("shard", "replicate"):
             job, plain = strop.Job(strategy, Block, "bf16-mixed"), seeded(small)
             model = job.setup(seeded(small))
-            for k in range(2):
-                with torch.autocast("cpu", torch.bfloat16):
-                    expected = plain(batch(0, k, 2)).float()
-                (expected.square().mean() / 2).backward()
+            for k in range(size):
+                with torch.autocast(device.type, torch.bfloat16):
+                    expected = plain(batch(0, k, size)).float()
+                (expected.square().mean() / size).backward()
                 if k == rank:
-                    result = model(batch(0, k, 2))
+                    result = model(batch(0, k, size))
                     assert torch.equal(result, expected)
             job.backward(result.square().mean())
             for each in (model, plain):
                 torch.optim.SGD(each.parameters(), lr=1).step()
             assert_same_state(model, plain)
 
-    on_ranks(2, body)
+    on_ranks(size, body)
 
 
 def bytes_written():
@@ -188,6 +193,7 @@ def test_no_backward_sync_sends_no_gradients():
     on_ranks(2, body)
 
 
+@pytest.mark.usefixtures("device")
 def test_replicas_with_gradients_that_are_sparse_late_or_on_one_rank():
     class Model(nn.Module):
         def __init__(self):
@@ -218,7 +224,7 @@ def run(job, path, stop):
     with job.init_module(empty_init=True):
         model = Tied()
     model, optimizer = job.setup(model, adamw(model))
-    data = torch.cat([batch(k) for k in range(4)])
+    data = torch.cat([batch(k) for k in range(4)]).cpu()  # The loader moves its batches.
     loader = job.setup_dataloaders(DataLoader(data, 6 // job.world_size, shuffle=True))
     schedule = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.7)
     state = {
@@ -242,9 +248,12 @@ def run(job, path, stop):
     job.save(path, state | {"note": "kept"})
 
 
+@pytest.mark.usefixtures("device")
 def test_a_run_saved_on_two_ranks_resumes_on_three_and_on_one(tmp_path):
     def resume(size, strategy, name, stop):
-        on_ranks(size, lambda _: run(strop.Job(strategy, Block), tmp_path / name, stop))
+        on_ranks(
+            count_ranks(size), lambda _: run(strop.Job(strategy, Block), tmp_path / name, stop)
+        )
         return safetensors.torch.load_file(tmp_path / name)
 
     unbroken = resume(1, "single", "unbroken", 10)
@@ -267,6 +276,7 @@ class Fused(nn.Linear):
 
 
 @pytest.mark.parametrize("is_shared", [True, False])
+@pytest.mark.usefixtures("device")
 def test_ranks_write_the_file_that_one_process_would(tmp_path, is_shared):
     def make():  # Slices end inside checksummed blocks, and one takes several messages.
         return nn.Sequential(nn.Linear(2900, 2500), nn.BatchNorm1d(7), Fused(9, 40, bias=False))
@@ -283,11 +293,12 @@ def test_ranks_write_the_file_that_one_process_would(tmp_path, is_shared):
         strop.load(other, path)
         assert_same_state(other, seeded(make), 0)
 
-    on_ranks(3, body)
+    on_ranks(count_ranks(3), body)
     strop.save(seeded(make), tmp_path / "plain")
     assert (tmp_path / "0/file").read_bytes() == (tmp_path / "plain").read_bytes()
 
 
+@pytest.mark.usefixtures("device")
 def test_a_file_that_one_rank_refuses_changes_no_rank(tmp_path):
     def make():
         return nn.Linear(1000, 1000, bias=False)
@@ -305,13 +316,14 @@ def test_a_file_that_one_rank_refuses_changes_no_rank(tmp_path):
         with pytest.raises(FileNotFoundError):
             job.load(tmp_path / "absent", {"model": model})
         with pytest.raises(Exception, match="cannot be saved without pickle"):
-            job.save(tmp_path / "file", {"model": model, "odd": object() if rank else 0})
+            odd = object() if rank == job.world_size - 1 else 0
+            job.save(tmp_path / "file", {"model": model, "odd": odd})
         assert_same_state(model, seeded(make), 0)
         kept = {"model": lambda key, _: "blocks.1" in key}
         job.save(tmp_path / "part", {"model": job.setup(Tied())}, filter=kept)
         assert len(job.load(tmp_path / "part")["model"]) == 6
 
-    on_ranks(2, body)
+    on_ranks(count_ranks(2), body)
 
 
 def test_loaders_deal_out_one_order():
@@ -343,6 +355,7 @@ def test_loaders_deal_out_one_order():
     on_ranks(2, body)
 
 
+@pytest.mark.usefixtures("device")
 def test_ranks_talk(tmp_path):
     class Logger(list):
         def log_metrics(self, metrics, step):
@@ -352,13 +365,14 @@ def test_ranks_talk(tmp_path):
         job = strop.Job(loggers=[Logger()])
         assert (job.global_rank, job.world_size) == (rank, 3)
         assert job.broadcast({"from": rank}, src=2) == {"from": 2}
-        x = torch.tensor([rank, 1.0])
-        assert job.all_reduce({"x": x, "n": rank**2}) == {"x": x, "n": pytest.approx(5 / 3)}
+        x = torch.tensor([rank, 1.0], device=job.device)
+        means = job.all_reduce({"x": x, "n": rank**2})
+        assert means | {"n": means["n"].item()} == {"x": x, "n": pytest.approx(5 / 3)}
         assert x.tolist() == [1, 1]
         assert job.all_reduce(rank, reduce_op=dist.ReduceOp.MAX) == 2
-        x = torch.tensor(float(rank), requires_grad=True)
+        x = torch.tensor(float(rank), device=job.device, requires_grad=True)
         rows = job.all_gather([x], sync_grads=True)[0]
-        (rows * torch.arange(3)).sum().backward()
+        (rows * torch.arange(3, device=job.device)).sum().backward()
         assert (rows.tolist(), x.grad) == ([0, 1, 2], 3 * rank)
         with job.rank_zero_first():
             assert (tmp_path / "made").exists() == (rank > 0)

@@ -8,9 +8,11 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import strop
+from devices import count_ranks
 from ranks import Block, adamw, assert_same_state, batch, next_id_loss, on_ranks, seeded, train
 
 
+@pytest.mark.usefixtures("device")
 def test_a_mesh_trains_as_one_process_and_writes_one_file(tmp_path):
     def body(rank):
         plain = seeded()
@@ -30,6 +32,7 @@ def test_a_mesh_trains_as_one_process_and_writes_one_file(tmp_path):
     on_ranks(2, body)
 
 
+@pytest.mark.usefixtures("device")
 def test_bf16_true_resumes_exactly(tmp_path):
     def small():
         return nn.Sequential(nn.Embedding(17, 10), Block(), Block(), nn.Linear(10, 17))
@@ -48,9 +51,10 @@ def test_bf16_true_resumes_exactly(tmp_path):
             stored = safetensors.torch.load_file(tmp_path / strategy)
             assert {x.dtype for x in stored.values() if x.ndim} == {torch.bfloat16}
 
-    on_ranks(2, body)
+    on_ranks(count_ranks(2), body)
 
 
+@pytest.mark.usefixtures("device")
 def test_ranks_with_unequal_batches_sparse_tables_and_shared_buffers():
     def body(rank):
         plain = seeded()
@@ -93,8 +97,8 @@ def test_ranks_with_unequal_batches_sparse_tables_and_shared_buffers():
             (strop.Job(DDPStrategy()), True),
         ):
             norm = job.setup(nn.BatchNorm1d(3))
-            job.backward(norm(torch.randn(4, 3) + rank).sum())
-            norm.eval()(torch.ones(1, 3))
+            job.backward(norm(torch.randn(4, 3, device=job.device) + rank).sum())
+            norm.eval()(torch.ones(1, 3, device=job.device))
             assert torch.equal(*job.all_gather(norm.running_mean)) == is_shared
 
     on_ranks(2, body)
@@ -109,10 +113,10 @@ class Encoder(nn.Module):
         return self.block(x * self.gain) @ self.block.up.weight.t()
 
 
-def test_another_method_runs_in_the_jobs_precision():
+def test_another_method_runs_in_the_jobs_precision(device):
     def body(rank):
         x = seeded(lambda: torch.randn(3, 10))
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast(device.type, torch.bfloat16):
             mixed = seeded(Encoder).encode(x)
         true = seeded(Encoder).bfloat16().encode(x.bfloat16())
         for precision, expected in (("bf16-mixed", mixed), ("bf16-true", true)):
@@ -123,4 +127,4 @@ def test_another_method_runs_in_the_jobs_precision():
                 assert result.dtype == torch.float32 and torch.equal(result, expected.float())
                 result.sum().backward()
 
-    on_ranks(2, body)
+    on_ranks(count_ranks(2), body)

@@ -49,6 +49,16 @@ def cpu_only(reason):
     return pytest.mark.cpu_only(reason=reason)
 
 
+# The backends that `strop.tune` may hand a graph to, as a test's parameters.
+PEERS = [
+    *(
+        pytest.param(peer, marks=cpu_only("its runtime takes numpy's arrays"))
+        for peer in ("openvino", "onnxruntime")
+    ),
+    "inductor",
+]
+
+
 def count_ranks(wanted, least=1):
     """NCCL takes one rank for each GPU. It skips the test if that makes fewer than `least`."""
     most = torch.cuda.device_count() if name == "cuda" else wanted if is_native() else 1

@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import strop
+from devices import PEERS
 from oracle import assert_same
 
-PEERS = ["openvino", "onnxruntime", "inductor"]
 pytestmark = pytest.mark.filterwarnings("error:a part that ran on", "ignore::FutureWarning")
 
 
@@ -21,6 +21,8 @@ class Tuned:
     """A model on one backend, beside its eager twin."""
 
     def __init__(self, model, data, backend):
+        if backend != "inductor":
+            pytest.importorskip(backend)
         self.model, self.plain = model.eval(), copy.deepcopy(model)
         report = strop.tune(model, data, backends=backend, budget_s=600)
         assert report.choices == {"": backend}, report.parts[""].candidates[-1].reason
@@ -55,6 +57,7 @@ class Mixed(nn.Module):
 
 
 @pytest.mark.parametrize("backend", PEERS)
+@pytest.mark.usefixtures("on_device")
 def test_masked_rows_layouts_and_numbers_that_are_not_finite(backend):
     def image(batch):
         return torch.randn(batch, 4, 5, 5).contiguous(memory_format=torch.channels_last)

@@ -11,6 +11,7 @@ import pytest
 import torch
 from torch import nn
 
+import devices
 import strop
 from oracle import Function, assert_same, check_step
 from states import Net, assert_equal_states
@@ -58,6 +59,7 @@ class Pipeline:
         return [{"label": "yes", "score": x.sigmoid().mean().item()}]
 
 
+@pytest.mark.usefixtures("on_device")
 def test_inspect_gives_shares_and_shapes_by_path():
     pipeline = Pipeline()
     for target, prefix in ((pipeline, ""), (lambda text: pipeline(text), "pipeline.")):
@@ -67,17 +69,19 @@ def test_inspect_gives_shares_and_shapes_by_path():
     assert "(root)" in repr(strop.inspect(torch.compile(mlp()), ids()))
 
 
+@pytest.mark.usefixtures("on_device")
 def test_tuning_leaves_buffers_modes_and_random_state():
     model = nn.Sequential(Net(), nn.Dropout())
     model[0].linear1.eval()
-    data, before, state = list(torch.randn(4, 3, 4)), copy.deepcopy(model), torch.get_rng_state()
+    data, before, state = list(torch.randn(4, 3, 4)), copy.deepcopy(model), devices.random_state()
     assert strop.tune(model, iter(data), backends=["strop"]).choices == {"": "strop"}
     assert_equal_states(model, before)
     assert [m.training for m in model.modules()] == [m.training for m in before.modules()]
-    assert torch.equal(torch.get_rng_state(), state)
+    assert all(map(torch.equal, devices.random_state(), state))
 
 
 @pytest.mark.parametrize("spoil", ["always", "held out", "nan", "shape"])
+@pytest.mark.usefixtures("on_device")
 def test_a_wrong_backend_is_rejected(spoil):
     data = ids()
     wrong = {
@@ -92,6 +96,7 @@ def test_a_wrong_backend_is_rejected(spoil):
     assert error(model, data[3]) == 0
 
 
+@pytest.mark.usefixtures("on_device")
 def test_a_backend_that_fails_is_missing_or_is_slow_is_passed_over():
     def raising(kind):
         def spoil(*_):
@@ -113,6 +118,7 @@ def test_a_backend_that_fails_is_missing_or_is_slow_is_passed_over():
     }
 
 
+@pytest.mark.usefixtures("on_device")
 def test_the_budget_stops_a_backend_and_ctrl_c_leaves_a_working_model():
     model = mlp()
     report = strop.tune(
@@ -186,6 +192,7 @@ def test_a_saved_choice_that_was_checked_without_attention_stays_so():
         described[""].pop("attends", None)
 
 
+@pytest.mark.usefixtures("on_device")
 def test_another_backend_keeps_the_contract():
     model, backend, x = mlp(), Counting("mine"), ids()[2]
     strop.tune(model, ids(), backends=backend)
@@ -198,8 +205,9 @@ def test_another_backend_keeps_the_contract():
     assert is_delegated(x)
     assert not is_delegated(torch.randint(2000, (99, 5)))
     assert not is_delegated(x[0])
-    with pytest.raises(IndexError):
-        model(x + 2000)
+    if not x.is_cuda:  # There a bad index would end the process's use of the GPU.
+        with pytest.raises(IndexError):
+            model(x + 2000)
     handle = model[2].register_forward_hook(lambda module, args, y: y * 2)
     assert not is_delegated(x)
     handle.remove()
@@ -209,7 +217,8 @@ def test_another_backend_keeps_the_contract():
         assert not is_delegated(x)
 
 
-@pytest.mark.parametrize("name", ["onnxruntime", "openvino", "inductor"])
+@pytest.mark.parametrize("name", devices.PEERS)
+@pytest.mark.usefixtures("on_device")
 def test_the_peers(name):
     if name != "inductor":
         pytest.importorskip(name)
@@ -265,6 +274,7 @@ def test_lossy_backends_are_not_tried_unasked_on_labels(monkeypatch):
     assert (found["strop-int8"], found["strop-bf16"]) == ("skipped", "skipped")
 
 
+@pytest.mark.usefixtures("on_device")
 def test_the_children_of_what_cannot_be_captured_are_tuned():
     class Opaque(nn.Module):
         def __init__(self):
@@ -346,6 +356,7 @@ def test_export_ships_lossy_choices_and_names_the_others(tmp_path):
         strop.export(model, x, path)
 
 
+@pytest.mark.usefixtures("on_device")
 def test_the_report_as_a_table_json_and_a_page(tmp_path):
     name = "<script>x"
     model = nn.Sequential()
@@ -390,9 +401,10 @@ def test_a_script_runs_unchanged(tmp_path, flags):
     assert "tuned Slow" in done.stderr if flags else done.stdout.endswith("True\n")
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_the_candidates_on_cuda():
-    model, data = mlp().cuda(), [x.cuda() for x in ids()]
+def test_the_candidates_on_cuda(on_device):
+    if on_device.type != "cuda":
+        pytest.skip("it needs a GPU")
+    model, data = mlp(), ids()
     assert list(outcomes(strop.tune(model, data, budget_s=300))) == ["eager", "strop", "inductor"]
     assert error(model, data[0]) < 1e-4
 
@@ -422,6 +434,7 @@ def test_another_backend_never_hides_a_bad_id():
     assert error(model, data[1]) < 1e-5
 
 
+@pytest.mark.usefixtures("on_device")
 def test_tuning_and_loading_keep_what_compile_was_told(tmp_path):
     model, data = mlp(), ids()
     strop.compile(model, warmup=data[:2], zero_padding=True)
