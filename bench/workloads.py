@@ -11,6 +11,7 @@ import transformers
 from torch import Tensor, nn
 
 from bench import rm3
+from bench.harness.contestants import ON_CUDA
 from bench.harness.job import Workload
 
 
@@ -186,7 +187,7 @@ FURTHER: dict[str, Workload] = {
     "mobilevit2-b1": Workload(partial(Backbone, "mobilevitv2"), partial(images, 1)),
 }
 
-_training = partial(Workload, contestants=("eager", "inductor", "strop"), trains=True)
+_training = partial(Workload, contestants=ON_CUDA, trains=True)
 
 TRAINING: dict[str, Workload] = {
     "ranker-b128": _training(partial(Ranker, rows=10_000), partial(clicks, 128)),

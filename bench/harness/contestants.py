@@ -17,12 +17,29 @@ def eager(model: nn.Module, inputs: Inputs, setup: Setup) -> list[Call]:
     return [partial(model, *inputs)] * setup.callers
 
 
-def inductor(model: nn.Module, inputs: Inputs, setup: Setup) -> list[Call]:
+def inductor(model: nn.Module, inputs: Inputs, setup: Setup, mode: str | None = None) -> list[Call]:
     from torch._inductor import config
 
     # Dynamo reads this too, before the backend sees any `options`, so it has to be global.
     config.freezing = not model.training
-    return [partial(torch.compile(model, dynamic=False), *inputs)] * setup.callers
+    return [partial(torch.compile(model, dynamic=False, mode=mode), *inputs)] * setup.callers
+
+
+def inductor_with_graphs(model: nn.Module, inputs: Inputs, setup: Setup) -> list[Call]:
+    """It replays CUDA graphs. On the CPU it is plain Inductor."""
+
+    def step(call: Call) -> object:
+        torch.compiler.cudagraph_mark_step_begin()  # The last call's results may be overwritten.
+        return call()
+
+    return [partial(step, call) for call in inductor(model, inputs, setup, "reduce-overhead")]
+
+
+def require_cuda_graphs(model: nn.Module) -> None:
+    from torch._dynamo.utils import counters
+
+    if any(p.is_cuda for p in model.parameters()) and counters["inductor"]["cudagraph_skips"]:
+        raise RuntimeError("Inductor ran without CUDA graphs")
 
 
 def inductor_autotuned(model: nn.Module, inputs: Inputs, setup: Setup) -> list[Call]:
@@ -134,6 +151,8 @@ def require_engine_calls(model: nn.Module) -> None:
 
 
 STROP, OPENED, HALF_WEIGHTS = "strop", "strop-open", "openvino-half-weights"
+CUDA_GRAPHS = "inductor-reduce-overhead"
+ON_CUDA = ("eager", "inductor", CUDA_GRAPHS, STROP)
 _OPENVINO = ("openvino", "openvino.frontend.pytorch.fx_decoder")
 
 CONTESTANTS: dict[str, Contestant] = {
@@ -142,6 +161,12 @@ CONTESTANTS: dict[str, Contestant] = {
         Contestant("eager", eager),
         Contestant("inductor", inductor, ("torch._inductor.compile_fx",)),
         Contestant("inductor-autotuned", inductor_autotuned, ("torch._inductor.compile_fx",)),
+        Contestant(
+            CUDA_GRAPHS,
+            inductor_with_graphs,
+            ("torch._inductor.compile_fx",),
+            verify=require_cuda_graphs,
+        ),
         Contestant("static-runtime", static_runtime),
         Contestant(
             "onnxruntime",

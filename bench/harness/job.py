@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
 Inputs = tuple[Any, ...]  # The model's positional arguments.
 Call = Callable[[], Any]  # Runs the model once on those arguments and returns its output.
@@ -31,12 +32,12 @@ DTYPES = {
 
 
 class Autocast(nn.Module):
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, device: str = "cpu") -> None:
         super().__init__()
-        self.model = model
+        self.model, self.device = model, device
 
     def forward(self, *inputs: Any) -> Any:
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast(self.device, torch.bfloat16):
             return self.model(*inputs)
 
 
@@ -63,16 +64,20 @@ class Workload:
     def admits(self, contestant: str) -> bool:
         return self.contestants is None or contestant in self.contestants
 
-    def build(self, for_strop: bool = False) -> tuple[nn.Module, Inputs]:
-        """The model and its inputs, identical in every process."""
+    def build(self, for_strop: bool = False, device: str = "cpu") -> tuple[nn.Module, Inputs]:
+        """The model and its inputs, identical in every process and on every device."""
         torch.manual_seed(0)
         model = ((for_strop and self.strop_model) or self.model)().train(self.trains)
         torch.manual_seed(1)
+        inputs = self.inputs()
+        if device != "cpu":
+            model = model.to(device)
+            inputs = tree_map_only(torch.Tensor, lambda x: x.to(device), inputs)
         if self.dtype == "fp32":
-            return model, self.inputs()
+            return model, inputs
         if self.dtype == "autocast":
-            return Autocast(model).train(self.trains), self.inputs()
-        return model.to(DTYPES[self.dtype]), cast(self.inputs(), DTYPES[self.dtype])
+            return Autocast(model, device).train(self.trains), inputs
+        return model.to(DTYPES[self.dtype]), cast(inputs, DTYPES[self.dtype])
 
 
 @dataclass(frozen=True)
@@ -81,6 +86,7 @@ class Setup:
     callers: int = 1  # Python threads that call the model at once.
     matmul_precision: str = "highest"  # For Strop alone: its peers keep to float32.
     avx2: bool = False  # Every contestant is held to it, or left out.
+    device: str = "cpu"
 
 
 @dataclass(frozen=True)

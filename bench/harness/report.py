@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import platform
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -9,6 +10,8 @@ from dataclasses import asdict, astuple, dataclass
 from importlib import metadata
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from bench.harness.contestants import OPENED, STROP
 from bench.harness.limits import Amounts
@@ -43,21 +46,30 @@ class Machine:
     dtype: str = "fp32"
     trains: bool = False
     avx2: bool = False  # The contestants and the peaks were held to it.
+    gpu: str | None = None  # Its name, if the contestants ran on one.
+    cores: int = len(os.sched_getaffinity(0))
 
     @staticmethod
     def describe(
-        threads: int, dtype: str = "fp32", trains: bool = False, avx2: bool = False
+        threads: int,
+        dtype: str = "fp32",
+        trains: bool = False,
+        avx2: bool = False,
+        device: str = "cpu",
     ) -> "Machine":
         names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
         versions = {"python": platform.python_version()}
         versions |= {library: _version(library) for library in LIBRARIES}
         cpu = names[0] if names else platform.machine()
-        return Machine(cpu, threads, versions, dtype, trains, avx2)
+        gpu = torch.cuda.get_device_name() if device == "cuda" else None
+        return Machine(cpu, threads, versions, dtype, trains, avx2, gpu)
 
     def markdown(self) -> str:
         versions = ", ".join(f"{name} {version}" for name, version in self.versions.items())
         cpu = self.cpu + ", held to AVX2" * self.avx2
-        return f"{cpu}; threads: {self.threads}; {self.dtype}; {versions}"
+        processors = f"{self.gpu}, with {cpu}" if self.gpu else cpu
+        crowded = f", on only {self.cores} cores" * (self.cores < self.threads)
+        return f"{processors}; threads: {self.threads}{crowded}; {self.dtype}; {versions}"
 
 
 @dataclass(frozen=True)

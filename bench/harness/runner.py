@@ -14,7 +14,7 @@ import torch
 from bench.harness import avx2
 from bench.harness.job import Job, training_step
 from bench.harness.stats import Turn
-from bench.harness.timing import Callers, wait_until_idle
+from bench.harness.timing import Callers, synchronised, wait_until_idle
 from bench.harness.values import Values, flatten
 
 
@@ -30,7 +30,12 @@ class Runner:
         if job.setup.avx2 and "strop" in job.contestant.imports:
             avx2.hold_strop()
         self._job, self._imported = job, memory("VmRSS")
-        self._model, self._inputs = job.workload.build(for_strop=job.contestant.name == "strop")
+        self._model, self._inputs = job.workload.build(
+            job.contestant.name == "strop", job.setup.device
+        )
+        if job.setup.device == "cuda":
+            torch.backends.cudnn.allow_tf32 = False  # Or convolutions would not be in float32.
+            torch.cuda.synchronize()
 
     def prepare(self) -> tuple[float, list[Values]]:
         """Returns the time to the first result, and the outputs of the first few calls."""
@@ -40,6 +45,8 @@ class Runner:
             calls = contestant.prepare(self._model, self._inputs, self._job.setup)
         if self._job.workload.trains:
             calls = [partial(training_step, self._model, call) for call in calls]
+        if self._job.setup.device == "cuda":
+            calls = [partial(synchronised, call) for call in calls]
         with torch.inference_mode():
             outputs = [flatten(calls[0]())]
             first_result_s = time.perf_counter() - start
@@ -56,6 +63,8 @@ class Runner:
         return self._callers.turn(seconds)
 
     def peak_bytes(self) -> int:
+        if self._job.setup.device == "cuda":
+            return torch.cuda.max_memory_reserved()  # A CUDA graph's pool counts only as reserved.
         # Not getrusage: its ru_maxrss starts at the parent's size and survives exec.
         return memory("VmHWM") - self._imported
 

@@ -14,6 +14,13 @@ from bench.harness.values import Values, flatten
 WARM_UP = 0.2  # The unmeasured share of a turn: it wakes thread pools and refills the CPU's caches.
 
 
+def synchronised(call: Call) -> Any:
+    """A call on a GPU only queues its work, so the clock must wait for that."""
+    output = call()
+    torch.cuda.synchronize()
+    return output
+
+
 class Callers:
     """One thread for each call, kept between turns because OpenMP gives each its own team."""
 

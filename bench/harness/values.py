@@ -19,7 +19,7 @@ def flatten(output: Any) -> Values:
     """Copies the leaves of nested tuples, lists and dicts, as a peer may reuse its buffers."""
     leaves = (leaf for leaf in tree_leaves(output) if leaf is not None)
     widened = (x.float() if getattr(x, "dtype", None) is torch.bfloat16 else x for x in leaves)
-    return [np.asarray(leaf).copy() for leaf in widened]
+    return [np.asarray(x.cpu() if torch.is_tensor(x) else x).copy() for x in widened]
 
 
 def max_error(actual: Values, expected: Values) -> float:

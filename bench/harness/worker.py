@@ -89,6 +89,7 @@ def _environment(scratch: str, threads: int) -> dict[str, str]:
         # Cold compile caches. Inductor keeps precompiled headers under TMPDIR, outside its cache.
         "TMPDIR": scratch,
         "TORCHINDUCTOR_CACHE_DIR": os.path.join(scratch, "inductor"),
+        "TRITON_CACHE_DIR": os.path.join(scratch, "triton"),
         "XDG_CACHE_HOME": os.path.join(scratch, "cache"),
         "HF_HUB_CACHE": constants.HF_HUB_CACHE,  # Where the race has put any published weights.
         "HF_HUB_OFFLINE": "1",

@@ -150,6 +150,18 @@ def test_lead_needs_both_sides() -> None:
     assert lead("us", {"peer": rounds(1)}, by_throughput=False) is None
 
 
+@pytest.mark.parametrize("dtype", ["fp32", "bf16", "autocast"])
+def test_a_workload_is_built_wholly_on_its_device(dtype: str) -> None:
+    model, (features,) = Workload(Tiny, tiny_inputs, dtype=dtype).build(device="meta")
+    assert all(x.is_meta for x in (*model.parameters(), *features["pair"]))
+
+
+def test_the_heading_names_the_gpu_and_a_lack_of_cores() -> None:
+    heading = Machine("A processor", 16, {}, gpu="A card", cores=2).markdown()
+    assert heading.startswith("A card, with A processor; threads: 16, on only 2 cores;")
+    assert "cores" not in Machine("A processor", 2, {}, cores=2).markdown()
+
+
 def test_work_is_counted() -> None:
     assert limits.of_workload(Workload(Tiny, tiny_inputs)) == limits.Amounts(2 * 2 * 4 * 3, 15 * 4)
 
