@@ -3,6 +3,7 @@
 A peer's libraries are imported inside its function, so a missing one fails only that peer.
 """
 
+import shutil
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -22,6 +23,8 @@ def inductor(model: nn.Module, inputs: Inputs, setup: Setup, mode: str | None = 
 
     # Dynamo reads this too, before the backend sees any `options`, so it has to be global.
     config.freezing = not model.training
+    if not shutil.which("openssl"):  # Inductor hashes its precompiled headers with it.
+        config.cpp_cache_precompile_headers = False
     return [partial(torch.compile(model, dynamic=False, mode=mode), *inputs)] * setup.callers
 
 

@@ -139,7 +139,9 @@ def steps_for(device: str) -> list[Step]:
 
     def on_cpu(threads: int) -> Step:
         models = ["ranker-b128"] if IS_SMALL else ["minilm-1x128", "resnet18-b1"]
-        action = partial(_bench, [*models, "--threads", str(threads)], ON_CPU, ("eager", "strop"))
+        # With too few cores the figures mean little, and are not worth Inductor's minute.
+        field = [name for name in ON_CPU if name != "inductor" or threads <= CORES]
+        action = partial(_bench, [*models, "--threads", str(threads)], field, ("eager", "strop"))
         return Step(f"bench-cpu-{threads}", action, "build-extension")
 
     compiler, zoo, tuning, job, parallel = (

@@ -1,6 +1,8 @@
+import contextlib
 import gc
 import os
 import re
+import shutil
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ import ranks
 from strop._native import native
 
 os.environ["STROP_CACHE_DIR"] = ""
+ASKS_FOR_DEVICE = r'[(,]\s*(on_)?device\s*[,)]|usefixtures\([^)]*"(on_)?device"'
 
 
 def pytest_addoption(parser):
@@ -23,12 +26,16 @@ def pytest_configure(config):
     devices.choose(config.getoption("device") or "cpu")
     if devices.name == "cuda" and not torch.cuda.is_available():
         raise pytest.UsageError("--device cuda: torch finds no GPU")
+    if not shutil.which("openssl"):  # Inductor hashes its precompiled headers with it.
+        from torch._inductor import config as inductor
+
+        inductor.cpp_cache_precompile_headers = False
 
 
 def pytest_ignore_collect(collection_path, config):
     """A file that names neither fixture is not worth importing."""
     if config.getoption("device") and collection_path.match("test_*.py"):
-        return not re.search(r"\b(on_)?device\b", collection_path.read_text()) or None
+        return not re.search(ASKS_FOR_DEVICE, collection_path.read_text()) or None
 
 
 class SkippedIfLacking(pytest.Module):
@@ -62,6 +69,13 @@ def pytest_runtest_setup(item):
         pytest.skip(f"only on the CPU: {mark.kwargs['reason']}")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """Not in the fixture, which could not tell that a test has failed or skipped itself."""
+    with devices.in_use() if "device" in item.fixturenames else contextlib.nullcontext():
+        return (yield)
+
+
 def pytest_collection_finish():
     # Tracing makes many objects, and each full collection would walk all that has been imported.
     gc.freeze()
@@ -86,8 +100,7 @@ def fresh_start():
 @pytest.fixture
 def device():
     """The one that `--device` names. The test puts its tensors there, and fails if it puts none."""
-    with devices.in_use():
-        yield devices.current()
+    return devices.current()
 
 
 @pytest.fixture

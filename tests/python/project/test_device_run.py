@@ -7,7 +7,11 @@ import sys
 import zipfile
 
 import pytest
+import torch
 
+import devices
+import strop
+from oracle import check_call
 from scripts.device_run import ROOT, Failure, packages, results
 from scripts.device_run.running import Session, Skipped, Step
 
@@ -112,6 +116,18 @@ def test_too_much_to_carry_is_refused(tmp_path):
     assert packages.check_size([], [large], 1 << 20)
     with pytest.raises(Failure, match=r"too much.*large"):
         packages.check_size([large], [large], 1 << 20)
+
+
+def test_a_test_that_leaves_the_gpu_alone_fails(monkeypatch):
+    monkeypatch.setattr(devices, "name", "cuda")
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    with pytest.raises(AssertionError, match="nothing on the GPU"), devices.in_use():
+        torch.ones(1)
+    with pytest.raises(AssertionError, match="nothing on the GPU"), devices.in_use():
+        devices.note_use_by_ranks()
+        check_call(strop.compile(torch.nn.Linear(2, 2)), torch.ones(2))
+    with devices.in_use():
+        devices.note_use_by_ranks()
 
 
 def test_with_no_gpu_it_fails_before_any_step():

@@ -1,4 +1,4 @@
-"""The device of the tests that take the fixture `device`. `pytest --device NAME` chooses it.
+"""The device of the tests that take the fixture `device`. `pytest --device=NAME` chooses it.
 
 "opaque" stands in for one GPU on a machine that has none. Its tensors are the CPU's, but the engine
 can address none of them, and the tests go the way that they go on a GPU.
@@ -94,7 +94,7 @@ def _uses():
 
 @contextlib.contextmanager
 def in_use():
-    """On a GPU, it fails unless the block allocates there, and any programs have tensors there."""
+    """On a GPU, the block's programs must have a tensor there. With none, it must allocate one."""
     with pytest.MonkeyPatch.context() as patch:
         if name == "opaque":
             make_opaque(patch)
@@ -107,5 +107,4 @@ def in_use():
         )
         yield
         torch.cuda.synchronize()  # So a kernel's error is blamed on this test.
-        assert _uses() > before, "the test put nothing on the GPU"
-        assert not seen or "cuda" in seen, "the test's programs had no tensor on the GPU"
+        assert "cuda" in seen if seen else _uses() > before, "the test ran nothing on the GPU"
