@@ -59,12 +59,11 @@ PEERS = [
 ]
 
 
-def count_ranks(wanted, least=1):
-    """NCCL takes one rank for each GPU. It skips the test if that makes fewer than `least`."""
-    most = torch.cuda.device_count() if name == "cuda" else wanted if is_native() else 1
-    if most < least:
-        pytest.skip(f"it needs {least} GPUs")
-    return min(wanted, most)
+def count_ranks(wanted):
+    """As many of them as NCCL can take, which is one for each GPU."""
+    return min(
+        wanted, torch.cuda.device_count() if name == "cuda" else wanted if is_native() else 1
+    )
 
 
 def random_state():

@@ -26,14 +26,15 @@ def _serve(pickled, device, rank, size, folder, joins):
     try:
         devices.choose(device)
         if device == "cuda":
-            os.environ.update(LOCAL_RANK=str(rank), NCCL_SOCKET_IFNAME="lo")
-            torch.cuda.set_device(rank)
+            index = rank % torch.cuda.device_count()
+            os.environ.update(LOCAL_RANK=str(index), NCCL_SOCKET_IFNAME="lo")
+            torch.cuda.set_device(index)
         torch.set_num_threads(1)
         torch.set_grad_enabled(True)
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         if joins:
             store, limit = dist.FileStore(f"{folder}/store", size), timedelta(seconds=120)
-            backend = "nccl" if device == "cuda" else "gloo"
+            backend = "nccl" if device == "cuda" and devices.count_ranks(size) == size else "gloo"
             dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=limit)
         with devices.in_use():
             outcome = (pickle.loads(pickled)(rank), None)
@@ -60,8 +61,8 @@ def start_nursery():
 
 
 def on_ranks(size, function, dying=(), joins=True):
-    """Returns what `function(rank)` gives on each rank. With too few GPUs, it skips the test."""
-    work = (devices.count_ranks(size, least=size), cloudpickle.dumps(function), dying, joins)
+    """Returns what `function(rank)` gives on each rank. Ranks that must share GPUs use gloo."""
+    work = (size, cloudpickle.dumps(function), dying, joins)
     if devices.is_native():
         _pipes[0].send(work)
         results, errors = _pipes[0].recv()
