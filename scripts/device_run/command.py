@@ -37,8 +37,8 @@ def _describe_machine(device: str) -> str:
     text = f"Python {facts['python']}, torch {facts['torch']}, {CORES} cores"
     if device == "cpu":
         return f"A rehearsal on the CPU, in which nothing runs on a GPU. {text}."
-    alone = " With one GPU, a job has one rank, so nothing is sent." * (len(facts["gpus"]) == 1)
-    return f"{', '.join(facts['gpus'])}. {text}.{alone}"
+    alone = " NCCL has one rank, so it sends nothing; several ranks share the GPU, over gloo."
+    return f"{', '.join(facts['gpus'])}. {text}.{alone * (len(facts['gpus']) == 1)}"
 
 
 def _stamp(machine: str) -> str:

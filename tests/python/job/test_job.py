@@ -97,7 +97,7 @@ def test_each_strategy_and_each_order_of_compile_trains_as_one_process(size, tmp
                 assert report.engine_calls >= 6, (strategy, before, after, report)
                 assert report.eager_calls == 0, (strategy, before, after, report)
 
-    on_ranks(count_ranks(size, least=1 if size == 2 else size), body)
+    on_ranks(count_ranks(size) if size == 2 else size, body)  # With one GPU: NCCL, then gloo.
 
 
 def test_compile_works_with_fabric_ddp_and_fsdp2():
@@ -251,9 +251,7 @@ def run(job, path, stop):
 @pytest.mark.usefixtures("device")
 def test_a_run_saved_on_two_ranks_resumes_on_three_and_on_one(tmp_path):
     def resume(size, strategy, name, stop):
-        on_ranks(
-            count_ranks(size), lambda _: run(strop.Job(strategy, Block), tmp_path / name, stop)
-        )
+        on_ranks(size, lambda _: run(strop.Job(strategy, Block), tmp_path / name, stop))
         return safetensors.torch.load_file(tmp_path / name)
 
     unbroken = resume(1, "single", "unbroken", 10)
@@ -293,7 +291,7 @@ def test_ranks_write_the_file_that_one_process_would(tmp_path, is_shared):
         strop.load(other, path)
         assert_same_state(other, seeded(make), 0)
 
-    on_ranks(count_ranks(3), body)
+    on_ranks(3, body)
     strop.save(seeded(make), tmp_path / "plain")
     assert (tmp_path / "0/file").read_bytes() == (tmp_path / "plain").read_bytes()
 
