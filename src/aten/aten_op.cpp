@@ -5,6 +5,7 @@
 #include <ATen/ops/scalar_tensor.h>
 #include <c10/core/DefaultDtype.h>
 #include <c10/core/GradMode.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include <algorithm>
 
@@ -137,10 +138,29 @@ std::optional<c10::ScalarType> floats_from_nowhere(const Node& node) {
   return to_torch(node.result()->dtype());
 }
 
+bool is_non_blocking(const Node& node) {
+  const Argument* given = node.find("non_blocking");
+  return given != nullptr && given->get<bool>() != nullptr && given->flag();
+}
+
+/// Such a copy to the host is only queued, and the program may read or move its result at once.
+void await_copy(const ForeignCall& call, const AtenMemory& memory, const c10::IValue& result) {
+  if (!result.isTensor() || !result.toTensor().is_cpu()) return;
+  for (const Held& input : call.inputs) {
+    const c10::IValue source = memory.get(input);
+    if (!source.isTensor() || source.toTensor().is_cpu()) continue;
+    const c10::Device device = source.toTensor().device();
+    const auto* backend = c10::impl::getDeviceGuardImpl(device.type());
+    backend->synchronizeStream(backend->getStream(device));
+  }
+}
+
 class AtenOp final : public ForeignOp {
  public:
   explicit AtenOp(const Node& node)
-      : handle_(find_op(op_to_run(node.op))), default_dtype_(floats_from_nowhere(node)) {
+      : handle_(find_op(op_to_run(node.op))),
+        default_dtype_(floats_from_nowhere(node)),
+        is_non_blocking_(is_non_blocking(node)) {
     // A file may come from a version of torch in which the op had fewer arguments.
     const auto& parameters = find_op(node.op).schema().arguments();
     bool fits = node.arguments().size() <= parameters.size();
@@ -162,6 +182,7 @@ class AtenOp final : public ForeignOp {
       symbols[binding.symbol] = bound_value(binding, results[binding.result]);
     for (size_t i = 0; i < results.size(); ++i) {
       if (node.results[i]->uses.empty()) continue;
+      if (is_non_blocking_) await_copy(call, memory, results[i]);
       const Tensor& planned = call.results[i].tensor;
       if (call.results[i].opaque) {
         memory.hold_opaque(planned.address.buffer, results[i]);
@@ -223,6 +244,7 @@ class AtenOp final : public ForeignOp {
 
   c10::OperatorHandle handle_;
   std::optional<c10::ScalarType> default_dtype_;
+  bool is_non_blocking_;
 };
 
 }  // namespace

@@ -370,6 +370,10 @@ std::vector<c10::IValue> run_with_gradients(const std::shared_ptr<const Trainabl
   if (has_history) {
     node = make_node<Backward>(trainable, std::move(replay), std::move(profile), std::move(edges));
     attach(node, wiring, results);
+    // A node runs on the stream of its first tangent on a device, and the results may have none.
+    const auto elsewhere = std::ranges::find_if(
+        inputs, [](const c10::IValue& x) { return x.isTensor() && !x.toTensor().is_cpu(); });
+    if (elsewhere != inputs.end()) node->add_input_metadata(elsewhere->toTensor());
   }
   for (size_t i = 0; i < results.size(); ++i) {
     const int64_t written = wiring.results[i].written;

@@ -1,5 +1,6 @@
 #include "aten/fingerprint.h"
 
+#include "aten/bytes.h"
 #include "aten/internals.h"
 #include "aten/torch_pool.h"
 #include "store/header.h"
@@ -32,8 +33,12 @@ std::vector<uint32_t> checksums_of_parts(std::span<const std::byte> bytes) {
   return sums;
 }
 
+bool has_elements(const at::Tensor& tensor) {
+  return !tensor.is_meta() && tensor.layout() == c10::kStrided;
+}
+
 uint32_t checksum_of(const at::Tensor& tensor) {
-  if (tensor.is_meta() || tensor.layout() != c10::kStrided) return 0;
+  if (!has_elements(tensor)) return 0;
   const at::Tensor plain =
       tensor.is_cpu() && tensor.is_contiguous() ? tensor : tensor.detach().cpu().contiguous();
   return store::checksum({static_cast<const std::byte*>(plain.const_data_ptr()), plain.nbytes()});
@@ -68,8 +73,12 @@ Fingerprint::Fingerprint(const at::Tensor& tensor, bool is_parameter, bool in_tu
     : is_parameter_(is_parameter),
       in_turns_(in_turns),
       dtype_(tensor.scalar_type()),
+      device_(tensor.device()),
       sizes_(tensor.sizes()),
-      checksum_(read(tensor, signs_of(tensor))) {}
+      checksum_(read(tensor, signs_of(tensor))) {
+  if (!tensor.is_cpu() && has_elements(tensor))
+    copy_ = tensor.detach().clone(c10::MemoryFormat::Contiguous);
+}
 
 Fingerprint::Signs Fingerprint::signs_of(const at::Tensor& tensor) const {
   if (!is_parameter_ || !is_plain_cpu_tensor(tensor)) return {};
@@ -86,7 +95,11 @@ uint32_t Fingerprint::read(const at::Tensor& tensor, const Signs& signs) {
 }
 
 bool Fingerprint::holds(const at::Tensor& tensor) {
-  if (tensor.scalar_type() != dtype_ || tensor.sizes() != c10::IntArrayRef(sizes_)) return false;
+  if (tensor.scalar_type() != dtype_ || tensor.device() != device_ ||
+      tensor.sizes() != c10::IntArrayRef(sizes_))
+    return false;
+  if (copy_.defined())
+    return has_elements(tensor) && has_same_bytes(tensor.detach().contiguous(), copy_);
   if (const Signs signs = signs_of(tensor); signs != signs_ || !looks_unchanged(tensor)) {
     if (read(tensor, signs) == checksum_) return true;
     signs_ = {};

@@ -12,7 +12,8 @@ namespace strop {
 uint64_t stamp_of(const at::Tensor& parameter);
 
 /// Tells whether a tensor still has the values that it had. That is a few comparisons while its
-/// memory is watched and untouched; otherwise its checksum is taken again. Callers take turns.
+/// memory is watched and untouched; otherwise its checksum is taken again. A tensor on another
+/// device is compared there, with a copy. One that has moved has changed. Callers take turns.
 class Fingerprint {
  public:
   /// Only a parameter may be watched; see `watch`. One that cannot be is read whole by each check,
@@ -42,7 +43,9 @@ class Fingerprint {
   bool is_parameter_;
   bool in_turns_;
   c10::ScalarType dtype_;
+  c10::Device device_;
   c10::DimVector sizes_;
+  at::Tensor copy_;
   Signs signs_;
   std::vector<uint32_t> parts_;
   size_t turn_ = 0;

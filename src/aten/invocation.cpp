@@ -47,7 +47,8 @@ void Invocation::add(const at::Tensor& given) {
   const auto buffer = static_cast<int>(actuals_.size());
   require(input.value != nullptr, "input '", input.name, "' is a tensor, expected a number");
   if (input.value->is_opaque() && !input.value->is_ragged()) {
-    memory_.hold_opaque(buffer, given);
+    // Another thread may assign its `data`, and a saved view of it must be none of autograd's.
+    memory_.hold_opaque(buffer, given.has_storage() ? at::Tensor(given.tensor_data()) : given);
     return skip();
   }
   const auto dtype = from_torch(given.scalar_type());
@@ -157,8 +158,10 @@ void Invocation::collect_results(std::span<const Number> symbols) {
     const Plan::Output& output = plan_->outputs[i];
     if (!output.held || !output.is_unique || !results_[i].isTensor()) continue;
     memory_.release(output.held->tensor.address.buffer);
-    const at::Tensor& tensor = results_[i].toTensor();
+    at::Tensor& tensor = results_[i].toTensor();
     if (!tensor.defined() || !tensor.has_storage()) continue;
+    // A foreign view keeps its base, which is no reason to copy it.
+    if (tensor.use_count() == 1 && tensor.is_view()) tensor = tensor.variable_data();
     if (tensor.use_count() > 1 || tensor.storage().use_count() > 1) results_[i] = tensor.clone();
   }
 }

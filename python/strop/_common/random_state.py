@@ -9,21 +9,16 @@ from typing import Any
 
 import torch
 
+from strop import _private
 from strop._native import native
 
 Snapshot = tuple[torch.Tensor, dict[str, Any]]
 
 
-def _accelerator() -> Any:
-    kind = torch.accelerator.current_accelerator()
-    module = None if kind is None else torch.get_device_module(kind)
-    return module if getattr(module, "is_initialized", bool)() else None
-
-
 def _others() -> dict[str, Any]:
     """In JSON's terms, all but torch's generator for the CPU."""
     state: dict[str, Any] = {"python": random.getstate()}
-    if (accelerator := _accelerator()) is not None:
+    if (accelerator := _private.accelerator_in_use()) is not None:
         state["accelerator"] = bytes(accelerator.get_rng_state().tolist()).hex()
     if (numpy := sys.modules.get("numpy")) is not None:
         name, words, *rest = numpy.random.get_state()
@@ -35,7 +30,7 @@ def _restore_others(state: dict[str, Any]) -> None:
     if "python" in state:
         version, words, spare = state["python"]
         random.setstate((version, tuple(words), spare))
-    if "accelerator" in state and (accelerator := _accelerator()) is not None:
+    if "accelerator" in state and (accelerator := _private.accelerator_in_use()) is not None:
         words = torch.frombuffer(bytearray.fromhex(state["accelerator"]), dtype=torch.uint8)
         accelerator.set_rng_state(words)
     if "numpy" in state and (numpy := sys.modules.get("numpy")) is not None:

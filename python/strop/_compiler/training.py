@@ -78,6 +78,8 @@ class Program:
     def __call__(self, args: tuple[Any, ...]) -> list[Any]:
         if self._has_dropout and native.may_repeat_a_call_without_gradients():
             raise native.Failure("a reentrant checkpoint must repeat torch's own dropout")
+        if self._generators and _private.is_in_cuda_graph():
+            raise native.Failure("a CUDA graph is being captured")
         if self._written:
             native.require_unshared(args, self._written)
         states = [generator.get_state() for generator in self._generators]

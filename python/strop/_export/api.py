@@ -188,6 +188,9 @@ def _export(
     if isinstance(args, Mapping):
         args, kwargs = (), {**args, **(kwargs or {})}
     args = () if args is None else (args,) if isinstance(args, Tensor) else tuple(args)
+    if isinstance(model, nn.Module):  # Tracing would take long to find this out.
+        weights = [x for x in model.parameters() if not x.is_meta]
+        program_export.require_cpu((weights, args, dict(kwargs or {})))
     try:
         if isinstance(model, ExportedProgram):
             contents = _from_program(model)

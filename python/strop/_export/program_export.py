@@ -65,6 +65,15 @@ def tracing(any_size: bool, gradients: bool = False) -> Iterator[None]:
         yield
 
 
+def require_cpu(values: Any) -> None:
+    for x in _private.tree_flatten(values)[0]:
+        if isinstance(x, Tensor) and not x.is_cpu:
+            raise ValueError(
+                f"an exported model runs on the CPU, but this one has a tensor on {x.device}; move "
+                "the model and its inputs there first"
+            )
+
+
 def _refuse_effects(program: ExportedProgram) -> None:
     for spec in program.graph_signature.output_specs:
         if spec.kind != OutputKind.USER_OUTPUT:
@@ -181,10 +190,7 @@ def translate_program(
         "outputs": pytrees.describe(program.call_spec.out_spec, iter(results)),
     }
     names = list(pytrees.names(structure["inputs"]))
-    if any(x.device.type != "cpu" for x in fakes):
-        raise ValueError(
-            "an exported model runs on the CPU; move the model and its inputs there first"
-        )
+    require_cpu([node.meta.get("val") for node in graph.nodes])
     # Tracing the gradients can add conditions on the sizes, so it comes before they are read.
     joint = _joint(program.graph_module, varied) if torch.is_grad_enabled() else None
 

@@ -16,6 +16,8 @@ from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.variables import ConstantVariable, UnspecializedNNModuleVariable
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 
+from strop._private.devices import synchronise
+
 CALL_HOOK = "_compiled_call_impl"
 
 
@@ -70,10 +72,10 @@ class Stopwatch:
         self.seconds = 0.0
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        synchronise()  # What was queued before is not this module's.
         start = time.perf_counter()
         result = (self.hook or self._module._call_impl)(*args, **kwargs)
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
+        synchronise()
         self.seconds += time.perf_counter() - start
         return result
 

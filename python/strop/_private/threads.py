@@ -9,6 +9,10 @@ from unittest import mock
 import torch
 from torch._dynamo import config
 
+from strop._private.devices import accelerator_in_use as accelerator_in_use
+from strop._private.devices import is_in_cuda_graph as is_in_cuda_graph
+from strop._private.devices import synchronise as synchronise
+
 _DEVICES = ("cpu", "cuda")
 
 
@@ -50,6 +54,7 @@ class ThreadModes:
             torch.is_autocast_cache_enabled(),
             torch.get_num_threads(),
         )
+        self._stream = torch.accelerator.current_stream() if accelerator_in_use() else None
         self.can_be_taken_on = not (
             torch._C._len_torch_function_stack()
             or torch._C._autograd._top_saved_tensors_default_hooks(True)
@@ -59,6 +64,9 @@ class ThreadModes:
     def taken_on(self) -> Iterator[None]:
         if torch.get_num_threads() != self._threads:
             torch.set_num_threads(self._threads)
+        if self._stream is not None:  # A new thread is on the first device.
+            torch.accelerator.set_device_index(self._stream.device_index)
+            torch.accelerator.set_stream(self._stream)
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.inference_mode(self._inference))
             stack.enter_context(torch.set_grad_enabled(self._gradients))

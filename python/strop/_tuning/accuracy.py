@@ -63,9 +63,11 @@ def worst_output(actual: Any, expected: Any) -> tuple[float, str]:
 
 def rounding_noise(modules: Iterable[nn.Module]) -> float:
     """How far apart two right answers may lie, if the modules compute in half precision; else 0."""
-    dtypes = {p.dtype for module in modules for p in module.parameters(recurse=False)}
-    if torch.is_autocast_enabled("cpu"):
-        dtypes.add(torch.get_autocast_dtype("cpu"))
+    parameters = [p for module in modules for p in module.parameters(recurse=False)]
+    dtypes = {p.dtype for p in parameters}
+    for kind in {p.device.type for p in parameters} or {"cpu"}:
+        if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+            dtypes.add(torch.get_autocast_dtype(kind))
     halves = dtypes & {torch.bfloat16, torch.float16}
     return 4 * max((torch.finfo(dtype).eps for dtype in halves), default=0)
 

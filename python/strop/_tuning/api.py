@@ -109,7 +109,7 @@ def tune(
     if max_latency_s is not None and (objective != "throughput" or not max_latency_s > 0):
         raise ValueError("max_latency_s must be positive, and goes with objective='throughput'")
     start, names = time.monotonic(), _names_of(backends)
-    report = Tuning(objective, tolerance, choices.hardware())
+    report = Tuning(objective, tolerance, "")
     form = "{desc} |{bar:20}| {n:.0f} s" + (
         f" of at most {budget_s:.0f}" if budget_s < math.inf else ""
     )
@@ -132,6 +132,7 @@ def tune(
             say,
         )
         parts = trials.record()
+        report.hardware = choices.hardware_of(p for part in parts for p in part.parameters())
         noise = accuracy.rounding_noise(workload.paths) if is_default and metric is None else 0
         report.tolerance = noise or tolerance
         most_seconds = max_latency_s or math.inf

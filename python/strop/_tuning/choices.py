@@ -3,7 +3,7 @@
 import array
 import base64
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -68,6 +68,16 @@ class Choice:
 def hardware() -> str:
     """The kind of processor, which is what a choice of speed depends on."""
     return f"{native.processor_name()} {torch.backends.cpu.get_cpu_capability()}"
+
+
+def hardware_of(weights: Iterable[torch.Tensor]) -> str:
+    """The kinds of accelerator that they are on, or else the processor's."""
+    names = {
+        torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+        for device in {x.device for x in weights}
+        if device.type not in ("cpu", "meta")
+    }
+    return ", ".join(sorted(names)) or hardware()
 
 
 def pins_of(part: nn.Module) -> native.Fingerprints:
@@ -155,7 +165,7 @@ def describe_choices(root: nn.Module) -> dict[str, Any]:
             "checksum": choice.checksum,
             "builds": choice.delegate.builds if choice.delegate is not None else 0,
             "tolerance": choice.tolerance,
-            "hardware": hardware(),
+            "hardware": hardware_of(root.get_submodule(path).parameters()),
         }
         for path, choice in choices_in(root)
     }
@@ -164,20 +174,17 @@ def describe_choices(root: nn.Module) -> dict[str, Any]:
 def _restored(part: nn.Module, saved: Mapping[str, Any]) -> tuple[Choice, str]:
     """The choice, or the nearest that is right here and the reason."""
     name, layers, plain = saved["backend"], dict(saved["layers"]), Choice("strop")
-    moved = (
-        ""
-        if saved["hardware"] == hardware()
-        else f"it was tuned on {saved['hardware']}, and this is {hardware()}"
-    )
+    there, here = saved["hardware"], hardware_of(part.parameters())
+    moved = "" if there == here else f"it was tuned on {there}, and this is {here}"
     if name in OWN:
+        if layers and not all(p.is_cpu for p in part.parameters()):
+            return plain, f"{name} needs the whole part on the CPU"
         choice = Choice(
             name, layers, tolerance=saved["tolerance"], attends=saved.get("attends", False)
         )
         choice.input_rms = _decoded(saved.get("input_rms", {}))
         choice.input_ranges = _decoded(saved.get("input_ranges", {}))
         finish_choice(part, choice)
-        if layers and not all(p.is_cpu for p in part.parameters()):
-            return plain, f"{name} needs the whole part on the CPU"
         if layers and (
             choice.checksum != saved["checksum"]
             or not layers.keys() <= plain_parameters(part).keys()

@@ -49,7 +49,8 @@ class _Run:
                 keywords["encoder_outputs"] = type(encoded)(last_hidden_state=states)
         logits: Tensor = self.model(**keywords, use_cache=False, return_dict=True).logits
         stop_ids = self.model.generation_config.eos_token_id
-        stops = torch.isin(self.ids[:, -steps:], torch.tensor([] if stop_ids is None else stop_ids))
+        ends = self.ids.new_tensor([] if stop_ids is None else stop_ids)
+        stops = torch.isin(self.ids[:, -steps:], ends).to(logits.device)
         stops[:, 0] = False
         return logits[:, -steps:][stops.cumsum(1) == 0].float().log_softmax(-1)
 

@@ -49,11 +49,6 @@ class Inspection:
         return native.inspection_text(self)
 
 
-def synchronise() -> None:
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
-
-
 class Workload:
     """A callable and its data, which can be run any number of times and left as it was found."""
 
@@ -110,10 +105,10 @@ class Workload:
         torch.default_generator.manual_seed(0)
         if torch.cuda.is_initialized():
             torch.cuda.manual_seed_all(0)
-        synchronise()
+        _private.synchronise()
         start = time.perf_counter()
         result = call_with(self.target, call)
-        synchronise()
+        _private.synchronise()
         return result, time.perf_counter() - start
 
     @contextlib.contextmanager
@@ -146,11 +141,12 @@ class Workload:
                 profile.shapes[shapes] += 1
             profile.calls += 1
             stack.append(module)
+            _private.synchronise()
             start = time.perf_counter()
             try:
                 return _private.call_plainly(module, args, kwargs)
             finally:
-                synchronise()
+                _private.synchronise()
                 profile.seconds += time.perf_counter() - start
                 stack.pop()
 

@@ -4,6 +4,7 @@ Those runtimes wrap an index round, or give zeros, where eager raises. Their act
 One keeps integers in 32 bits, and does some of their arithmetic in float32.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -22,7 +23,8 @@ Test = tuple[Callable[..., bool], tuple[Any, ...]]
 
 def are_finite(tensors: Sequence[Tensor]) -> bool:
     """It may also say no if they add up past the largest number."""
-    return all(x.sum(dtype=torch.float32).isfinite() for x in tensors if x.is_floating_point())
+    sums = [x.sum(dtype=torch.float32) for x in tensors if x.is_floating_point()]
+    return all(map(math.isfinite, sums))  # All are queued before a device is waited for.
 
 
 def _is_outside(values: Tensor, least: int, end: int) -> bool:
