@@ -4,6 +4,7 @@
 
 #include <map>
 
+#include "aten/bytes.h"
 #include "distributed/member.h"
 #include "distributed/uneven/join.h"
 
@@ -54,8 +55,7 @@ void DataParallel::exchange_buffers(bool is_idle) {
   for (const auto& [device, alike] : by_device) {
     std::vector<at::Tensor> own;
     own.reserve(alike.size());
-    for (const at::Tensor& buffer : alike)
-      own.push_back(buffer.contiguous().as_strided({buffer.numel()}, {1}).view(at::kByte));
+    for (const at::Tensor& buffer : alike) own.push_back(as_bytes(buffer.contiguous()));
     const at::Tensor all = at::cat(own);
     group_->broadcast(what, all, source);
     int64_t offset = 0;

@@ -1,7 +1,6 @@
 #include "distributed/member.h"
 
-#include <cstring>
-
+#include "aten/bytes.h"
 #include "aten/internals.h"
 #include "distributed/slices/marks.h"
 
@@ -13,12 +12,6 @@ namespace {
 constexpr int64_t kGatheredVersions = 1 << 30;
 
 }  // namespace
-
-bool has_same_bytes(const at::Tensor& a, const at::Tensor& b) {
-  if (a.numel() == 0) return true;
-  if (a.is_cpu()) return std::memcmp(a.const_data_ptr(), b.const_data_ptr(), a.nbytes()) == 0;
-  return a.view(at::kByte).equal(b.view(at::kByte));
-}
 
 Member::Member(const Parameter& parameter, int64_t offset, int rank, const at::Tensor& shard,
                const at::Tensor& gathered)
@@ -62,7 +55,8 @@ void Member::adopt(const std::weak_ptr<DataParallel>& owner, const Sink::Take& t
       },
       &slice_sink_);
   at::Tensor& old = tensor_.mutable_grad();
-  if (old.defined()) old = own_.of(old.to_dense().contiguous()).view(slice_.sizes()).clone();
+  if (old.defined())
+    old = own_.of(old.to_dense().contiguous()).view(slice_.sizes()).to(slice_.device()).clone();
   show(tensor_, slice_);
   shift_version(tensor_, 1);
   slice_sink_.install(tensor_);

@@ -13,9 +13,6 @@ struct Range {
   at::Tensor of(const at::Tensor& tensor) const { return tensor.view(-1).narrow(0, begin, count); }
 };
 
-/// Of two contiguous tensors of one type and size.
-bool has_same_bytes(const at::Tensor& a, const at::Tensor& b);
-
 /// One sharded parameter. It stays the same tensor, and shows one of three things: this rank's
 /// slice, the gathered buffer during its unit's calls, or a whole copy while it is pinned.
 ///

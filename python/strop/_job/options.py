@@ -66,8 +66,10 @@ def choice(name: str, value: Any, known: Mapping[str, Any]) -> Any:
 
 
 def _device_type(accelerator: str) -> str:
-    found = torch.accelerator.current_accelerator(check_available=True)
-    if accelerator == "cpu" or (accelerator == "auto" and found is None):
+    # Asking whether CUDA is available would leave forked ranks unable to use it. Counting does not.
+    has_any = accelerator != "cpu" and torch.accelerator.device_count() > 0
+    found = torch.accelerator.current_accelerator() if has_any else None
+    if accelerator in ("cpu", "auto") and found is None:
         return "cpu"
     if found is None or accelerator not in ("auto", "gpu", found.type):
         raise ValueError(f"this machine has no accelerator {accelerator!r}")

@@ -43,9 +43,12 @@ class _Gather(torch.autograd.Function):
 
 
 class Rank:
+    _index = 0  # Of its device.
+
     def __init__(self, options: Options) -> None:
         self._options = options
         self._joined: native.Group | None = None
+        self._index = options.indices[0] if options.indices else 0
         if options.strategy != "single" and not _parallel.has_rank():
             os.environ.update(fabric_objects.cluster_variables(options))
         if options.strategy == "single" or self._is_started() or self.world_size == 1:
@@ -77,6 +80,8 @@ class Rank:
             if local >= len(indices) > 1:
                 raise ValueError(f"this machine has more ranks than its {len(indices)} devices")
             torch.accelerator.set_device_index(indices[local if len(indices) > 1 else 0])
+        if options.accelerator != "cpu":  # Each thread has a current device of its own.
+            self._index = torch.accelerator.current_device_index()
         self._joined = (
             _parallel.join_group(None, self.device, options.timeout)
             if is_started
@@ -162,7 +167,7 @@ class Rank:
     def device(self) -> torch.device:
         if self._options.accelerator == "cpu":
             return torch.device("cpu")
-        return torch.device(self._options.accelerator, torch.accelerator.current_device_index())
+        return torch.device(self._options.accelerator, self._index)
 
     # Talking.
 
@@ -180,8 +185,11 @@ class Rank:
         data = self._group.broadcast_bytes("broadcast()", data, src)
         return obj if self.global_rank == src else pickle.loads(data)
 
+    def _as_tensor(self, value: Any) -> Tensor:
+        return value if isinstance(value, Tensor) else torch.as_tensor(value, device=self.device)
+
     def _gathered(self, what: str, value: Any, group: Any) -> Tensor:
-        tensor = torch.as_tensor(value, device=None if isinstance(value, Tensor) else self.device)
+        tensor = self._as_tensor(value)
         if group is None:
             return self._group.gather_tensors(what, tensor)
         rows = [torch.empty_like(tensor) for _ in range(dist.get_world_size(group))]
@@ -193,7 +201,7 @@ class Rank:
 
         def gather(value: Any) -> Tensor:
             if self._group.size == 1:
-                return torch.as_tensor(value)
+                return self._as_tensor(value)
             if not (sync_grads and isinstance(value, Tensor) and value.requires_grad):
                 return self._gathered("all_gather()", value, group)
             rank = self.global_rank if group is None else dist.get_rank(group)

@@ -89,11 +89,22 @@ class _Walk:
                 table[name] = tensor
 
 
-def move_real_tensors(module: nn.Module, device: torch.device) -> None:
+def move_each_tensor(module: nn.Module, device: torch.device) -> None:
     """In place. What is on `meta` stays there, for `initialise`."""
     for tensor in (*module.parameters(), *module.buffers()):
         if not tensor.is_meta and tensor.device != device:
             tensor.data = tensor.data.to(device)
+            if tensor.grad is not None:
+                tensor.grad = tensor.grad.to(device)
+
+
+def move_real_tensors(module: nn.Module, device: torch.device) -> None:
+    """By the module's own `to` if it can, which may have more to move, or to pack for cuDNN."""
+    places = {x.device for x in (*module.parameters(), *module.buffers())}
+    if torch.device("meta") in places:
+        move_each_tensor(module, device)
+    elif places - {device}:
+        module.to(device)
 
 
 def initialise(

@@ -27,6 +27,7 @@ DEFAULT_TIMEOUT = 1800.0
 Timeout = float | timedelta | None
 
 _groups: "weakref.WeakSet[native.Group]" = weakref.WeakSet()
+_controls: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()  # Gloo's, by NCCL's.
 _launched: list[native.LocalRanks] = []
 _adopted: dict[str, str] = {}  # From srun or mpirun.
 try:
@@ -98,7 +99,8 @@ def _serve(local: int, variables: list[dict[str, str]], work: Any, result: Path)
     os.environ.update(variables[local])
     if threads := variables[local].get("OMP_NUM_THREADS"):
         torch.set_num_threads(int(threads))
-    function, state = pickle.loads(work) if isinstance(work, bytes) else work
+    function, seed, state = pickle.loads(work) if isinstance(work, bytes) else work
+    torch.manual_seed(seed)  # For the devices, which the first process may never have started.
     random_state.restore(state)
     value = function()
     if local == 0:
@@ -108,7 +110,7 @@ def _serve(local: int, variables: list[dict[str, str]], work: Any, result: Path)
 
 def run_on_ranks(function: Callable[[], Any], count: int, nodes: int, start_method: str) -> Any:
     """In new processes, which start with this one's random state. Gives the first one's result."""
-    work: Any = (function, random_state.snapshot())
+    work: Any = (function, torch.initial_seed(), random_state.snapshot())
     if start_method != "fork":  # Torch's own way would have the ranks share the tensors' memory.
         work = pickle.dumps(work)
     with tempfile.TemporaryDirectory(prefix="strop-") as folder:
@@ -177,8 +179,12 @@ def join_group(process_group: Any, device: torch.device, timeout: Timeout) -> na
     if not isinstance(data, dist.ProcessGroup):
         raise TypeError(f"group must be a process group that has this rank, not {process_group!r}")
     if not _private.takes_cpu_tensors(data):
-        members = dist.get_process_group_ranks(data)
-        control = dist.new_group(members, backend="gloo", use_local_synchronization=True)
+        if data not in _controls:  # One for all models, so that their calls fall into one order.
+            members = dist.get_process_group_ranks(data)
+            _controls[data] = dist.new_group(
+                members, backend="gloo", use_local_synchronization=True
+            )
+        control = _controls[data]
     limit = timeout_seconds(timeout, _private.timeout_of(control))
     group = native.Group(data.group_name, control.group_name, limit)
     _groups.add(group)

@@ -14,7 +14,7 @@ from strop._common.wrappers import plain_trees, unwrap
 from strop._native import native
 from strop._parallel import gathering, methods, optimizer_checks, process_group
 from strop._parallel.data_parallel import DataParallel, Mesh, UnitCall, parallel_models_in, set_mesh
-from strop._parallel.meta_init import Init, initialise
+from strop._parallel.meta_init import Init, initialise, move_each_tensor
 from strop._parallel.precision import Precision
 from strop._parallel.slice_guard import guard_slices
 from strop._private import CALL
@@ -246,15 +246,15 @@ def shard(
     their classes, or the least number of elements in one; by default, the members of the model's
     lists of layers. Every rank must call this, and all start from rank 0's values.
 
-    What is on `meta` goes to `device`, and gets its values from `init(module)`, or else from each
-    module's own initialiser. With `device_mesh=(replicas, shards)`, each run of `shards` ranks has
-    the whole model between them.
+    The model goes to `device`. What is on `meta` gets its values from `init(module)`, or else from
+    each module's own initialiser. With `device_mesh=(replicas, shards)`, each run of `shards` ranks
+    has the whole model between them.
     """
     check_module(model, "shard")
     if compute_dtype not in (None, torch.bfloat16, torch.float32):
         raise ValueError(f"compute_dtype must be None or torch.bfloat16, not {compute_dtype!r}")
     real = (p.device for p in model.parameters() if not p.is_meta)
-    place = torch.device(device or next(real, "cpu"))
+    place = torch.empty(0, device=next(real, "cpu") if device is None else device).device
     ranks = process_group.join_group(group, place, timeout)
     set_mesh(ranks, device_mesh)
     set_up_model(
@@ -267,6 +267,8 @@ def shard(
         compute_dtype=None if compute_dtype == torch.float32 else compute_dtype,
         init=init,
     )
+    if device is not None:  # The slices are there, and no rank has held the whole model there.
+        move_each_tensor(model, place)
     return model
 
 

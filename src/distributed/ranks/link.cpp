@@ -62,6 +62,10 @@ std::shared_ptr<Round> Link::start(const std::string& what, std::optional<int64_
   std::shared_ptr<Round> round = std::exchange(requested_, nullptr);
   const uint64_t hash = round ? round->notice(round->leader()).hash : hash_of(what);
   if (!round) round = announce(what, notice, timeout_s);
+  // On a device, a transfer that has no match cannot be taken back, and blocks its stream for good.
+  const auto is_on_device = [](const at::Tensor& x) { return x.defined() && !x.is_cpu(); };
+  if (is_on_device(summed) || std::ranges::any_of(messages, is_on_device, &Message::tensor))
+    read_notices(round);
   send(*round, messages, hash + count_, round->works);
   if (summed.defined()) {
     attempt(*round, [&] {

@@ -1,5 +1,7 @@
 #include "distributed/ranks/transport.h"
 
+#include <ATen/ops/empty.h>
+#include <c10/core/InferenceMode.h>
 #include <sched.h>
 
 #include <filesystem>
@@ -12,7 +14,9 @@
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
+#include "aten/bytes.h"
 #include "base/error.h"
+#include "distributed/internals.h"
 #include "distributed/launch.h"
 
 namespace strop::distributed {
@@ -29,10 +33,30 @@ int tag_of(uint64_t key, const at::Tensor& tensor) {
                           1U << 30U);
 }
 
-Transport::Work work_of(int peer, c10::intrusive_ptr<c10d::Work> work, bool takes_timeout) {
-  // With a timeout, NCCL would block the host as well as the stream. Its watchdog has one.
-  return {peer, [work = std::move(work), takes_timeout](Milliseconds timeout) {
-            require(work->wait(takes_timeout ? timeout : kNoTimeout), "it was aborted");
+bool is_gloo(const Backend& backend) {
+  return backend->getBackendName() == c10d::GLOO_BACKEND_NAME;
+}
+
+/// For work on the host, whose result is to go `from` there `to` a device, if those differ.
+Transport::Work host_work(int peer, c10::intrusive_ptr<c10d::Work> work, at::Tensor from,
+                          at::Tensor to) {
+  return {peer, [work = std::move(work), from = std::move(from),
+                 to = std::move(to)](Milliseconds timeout) {
+            require(work->wait(timeout), "it was aborted");
+            if (from.is_same(to)) return;
+            const Unobserved unobserved;
+            const c10::InferenceMode mode(to.is_inference());
+            as_bytes(to).copy_(as_bytes(from));
+          }};
+}
+
+/// Its wait only holds up the current stream: with a timeout, NCCL would block the host too, and
+/// its watchdog has one. The allocator must not hand the tensors' memory to that stream before.
+Transport::Work device_work(int peer, c10::intrusive_ptr<c10d::Work> work,
+                            std::vector<at::Tensor> tensors) {
+  return {peer, [work = std::move(work), kept = std::move(tensors)](Milliseconds) {
+            // There is none if it ran on the current stream.
+            require(!work || work->wait(kNoTimeout), "it was aborted");
           }};
 }
 
@@ -60,30 +84,40 @@ class OnBackends : public Transport {
 
   void start(std::span<const Message> messages, uint64_t key, std::vector<Work>& works) override {
     Backend batch;  // NCCL's sends and receives deadlock unless they start together.
-    for (const Message& message : messages) {
-      if (message.tensor.numel() == 0) continue;
-      const bool is_cpu = message.tensor.is_cpu();
-      const Backend backend = backend_for(message.tensor.device().type());
-      require(is_cpu || backend->getBackendName() != c10d::GLOO_BACKEND_NAME,
-              "gloo cannot send tensors that are on ", message.tensor.device());
-      if (!is_cpu && !batch && backend->supportsCoalescing()) (batch = backend)->startCoalescing();
-      std::vector<at::Tensor> tensors = {message.tensor};
-      const int tag = tag_of(key, message.tensor);
+    std::vector<at::Tensor> batched;
+    for (const auto& [peer, tensor, is_outgoing] : messages) {
+      if (tensor.numel() == 0) continue;
+      const Backend backend = backend_for(tensor.device().type());
+      const bool is_on_host = tensor.is_cpu() || is_gloo(backend);
+      // Gloo sends only from the host's memory, and NCCL knows only some of the types.
+      std::vector<at::Tensor> given = {tensor.is_cpu() ? tensor : as_bytes(tensor)};
+      if (is_on_host && !tensor.is_cpu())
+        given[0] = is_outgoing ? given[0].cpu() : at::empty(given[0].sizes(), at::kByte);
+      if (!is_on_host && !batch && backend->supportsCoalescing())
+        (batch = backend)->startCoalescing();
+      const int tag = tag_of(key, tensor);
       // Stands in for the work, to name the peer if this throws.
-      works.push_back({message.peer, [](Milliseconds) {}});
-      auto work = message.is_outgoing ? backend->send(tensors, message.peer, tag)
-                                      : backend->recv(tensors, message.peer, tag);
-      if (backend != batch) works.back() = work_of(message.peer, std::move(work), is_cpu);
+      works.push_back({peer, [](Milliseconds) {}});
+      auto work = is_outgoing ? backend->send(given, peer, tag) : backend->recv(given, peer, tag);
+      if (is_on_host) {
+        works.back() = host_work(peer, std::move(work), given[0], is_outgoing ? given[0] : tensor);
+      } else if (backend == batch) {
+        batched.push_back(tensor);
+      } else {
+        works.back() = device_work(peer, std::move(work), std::move(given));
+      }
     }
-    if (batch) works.push_back(work_of(-1, batch->endCoalescing(), false));
+    if (batch) works.push_back(device_work(-1, batch->endCoalescing(), std::move(batched)));
   }
 
   Work start_sum(const at::Tensor& tensor, Milliseconds timeout) override {
-    std::vector<at::Tensor> tensors = {tensor};
+    const Backend backend = backend_for(tensor.device().type());
+    std::vector<at::Tensor> given = {is_gloo(backend) ? tensor.cpu() : tensor};
     c10d::AllreduceOptions options;
     options.timeout = timeout;
-    return work_of(-1, backend_for(tensor.device().type())->allreduce(tensors, options),
-                   tensor.is_cpu());
+    auto work = backend->allreduce(given, options);
+    return given[0].is_cpu() ? host_work(-1, std::move(work), given[0], tensor)
+                             : device_work(-1, std::move(work), std::move(given));
   }
 
  private:

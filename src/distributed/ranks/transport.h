@@ -42,7 +42,8 @@ class Transport {
   virtual int rank() const = 0;
   virtual int size() const = 0;
   virtual bool is_open() const = 0;
-  /// Messages between two ranks pair up in order, among those of one `key` and size.
+  /// Messages between two ranks pair up in order, among those of one `key` and size. NCCL heeds
+  /// neither, so the ranks must be known to be in step.
   virtual void start(std::span<const Message> messages, uint64_t key, std::vector<Work>& works) = 0;
   /// Of all ranks' tensors, in place.
   virtual Work start_sum(const at::Tensor& tensor, Milliseconds timeout) = 0;

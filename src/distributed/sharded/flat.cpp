@@ -1,6 +1,7 @@
 #include "distributed/sharded/flat.h"
 
 #include <ATen/ops/zeros.h>
+#include "aten/bytes.h"
 
 namespace strop::distributed {
 namespace {
