@@ -18,7 +18,7 @@ export CCACHE_BASEDIR := $(CURDIR)
 # Without cached bytecode, each process that imports torch takes four times as long to start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup llvm sanitized cross-packages archives wheel engine-archive test-torch demo test test-cpp test-sanitizers test-python test-cross lint format bench clean
+.PHONY: setup llvm sanitized cross-packages archives wheel engine-archive test-torch carry test-gpu demo test test-cpp test-sanitizers test-python test-cross lint format bench clean
 .NOTPARALLEL:
 
 setup: build/installed
@@ -131,6 +131,15 @@ engine-archive: build/packages $(ARCHIVES)
 test-torch: $(FOR)/wheel $(FOR)/group-test $(FOR)/group-bench
 	$(INSTALL_FOR) --reinstall-package strop $(FOR)/wheel/*.whl
 	OMP_WAIT_POLICY=passive $(FOR)/env/bin/pytest -q -n 2 --dist worksteal -o cache_dir=$(FOR)/pytest $(ARGS)
+
+# Where there is a network: all that `test-gpu` needs beside torch, CMake and a compiler.
+carry: archives
+	$(PYTHON) scripts/test-gpu --carry
+
+# It installs nothing and needs no network. See docs/gpu.md.
+DEVICE ?= cuda
+test-gpu:
+	$(PYTHON) scripts/test-gpu --device $(DEVICE) $(STEP)
 
 lint: llvm setup .venv/group-lint
 	$(BIN)/ruff format --check .

@@ -12,6 +12,9 @@ endif()
 list(GET torch_facts 0 STROP_TORCH_DIR)
 list(GET torch_facts 1 STROP_TORCH_VERSION)
 string(REGEX MATCH "^[0-9]+\\.[0-9]+" STROP_TORCH_VERSION ${STROP_TORCH_VERSION})
+if(STROP_TORCH_VERSION VERSION_LESS 2.11)
+  message(FATAL_ERROR "Strop needs torch 2.11 or newer, and ${Python_EXECUTABLE} has ${STROP_TORCH_VERSION}.")
+endif()
 
 # Its headers include the pybind11 that it was built with. No OpenMP is linked: Strop uses the one
 # that libtorch_cpu brings, whatever the compiler's own is.

@@ -10,7 +10,8 @@ from strop._built_for import TORCH
 if torch.__version__.split(".")[:2] != TORCH.split("."):
     raise ImportError(
         f"Strop was built for torch {TORCH}, but torch {torch.__version__} is installed. "
-        "Rebuild it from its source with: pip install scikit-build-core && "
+        "Install the wheel for this torch, or rebuild it from its source with: "
+        "pip install scikit-build-core && "
         "pip install --force-reinstall --no-deps --no-cache-dir --no-build-isolation ."
     )
 

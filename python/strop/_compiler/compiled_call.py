@@ -10,10 +10,10 @@ from torch.nn.utils.rnn import PackedSequence
 
 from strop import _private
 from strop._common import generation, quota
-from strop._compiler import capturing, generating, module_paths, recurrent
+from strop._compiler import capturing, generating, module_paths, recurrent, trial
 from strop._compiler.guard_cache import GuardCache
 from strop._native import native
-from strop._private import set_eval_frame
+from strop._private import compatibility, set_eval_frame
 
 _refusals: "weakref.WeakKeyDictionary[Callable[..., Any], str]" = weakref.WeakKeyDictionary()
 
@@ -30,6 +30,7 @@ class CompiledCall:
 
     def __init__(self, module: nn.Module, is_child: bool = False, delegate: Any = None) -> None:
         _private.hide_from_dynamo(CompiledCall)
+        trial.run_once(CompiledCall)
         quota.warn_of_excess_threads()
         self.cache = native.ModuleCache()
         self.policy = capturing.Policy(weakref.ref(module), needs_whole_graphs=delegate is not None)
@@ -88,6 +89,10 @@ class CompiledCall:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():  # A parent is being captured.
             return _private.call_plainly(self.policy.module(), args, kwargs)  # type: ignore[arg-type]
+        if compatibility.why_all_is_eager is not None:
+            if not self.is_child:
+                self.cache.count_replay(compatibility.why_all_is_eager)
+            return _private.call_past_hook(self.policy.module, args, kwargs)
         if self._is_recurrent and args and isinstance(args[0], PackedSequence):
             self.cache.count_replay(recurrent.IS_PACKED)  # It counts even inside a parent's call.
             return _private.call_past_hook(self.policy.module, args, kwargs)

@@ -82,6 +82,12 @@ class DynamoBackend:
         return sources
 
     def __call__(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        if _private.compatibility.why_all_is_eager is None:
+            with _private.compatibility.or_give_up():
+                return self._captured(graph, inputs)
+        return graph.forward
+
+    def _captured(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         _private.tighten_guards()
         encoder_padding.zero_encoder_padding(graph)
         module = _private.captured_scope()["L"].get("self")

@@ -1,13 +1,10 @@
 """Every use of torch's private Python API. A new version of torch can break only this package."""
 
-# ruff: noqa: F401, F403
+# ruff: noqa: E402, F401, F403
 
-from torch._dispatch.python import enable_python_dispatcher
-from torch._dynamo.eval_frame import skip_code
-from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import unset_fake_temporarily
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_flatten
+from strop._private import compatibility
+
+compatibility.import_package(__path__)
 
 from strop._private import forks
 from strop._private.aot import *
@@ -24,4 +21,5 @@ from strop._private.state import *
 from strop._private.stepping import *
 from strop._private.tensors import *
 from strop._private.threads import *
+from strop._private.unchanged import *
 from strop._private.writes import *

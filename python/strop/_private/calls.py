@@ -5,20 +5,27 @@ import functools
 import sys
 import time
 from collections.abc import Callable
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 from unittest import mock
 
 import torch
 from torch import nn
 from torch._C._dynamo import eval_frame
-from torch._dynamo.eval_frame import skip_code
+from torch._dynamo.eval_frame import skip_code as _skip_code
 from torch._dynamo.variables import ConstantVariable, UnspecializedNNModuleVariable
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 
 from strop._private.devices import synchronise
+from strop._private import compatibility
 
 CALL_HOOK = "_compiled_call_impl"
+
+
+def skip_code(code: CodeType) -> None:
+    """No capture starts in it."""
+    with compatibility.or_give_up():
+        _skip_code(code)
 
 
 def call_hook(module: nn.Module) -> Any:
@@ -111,6 +118,7 @@ skip_code(is_inside_others_work.__code__)
 
 
 @functools.cache
+@compatibility.or_give_up()
 def hide_from_dynamo(kind: type) -> None:
     """Dynamo will trace and guard a module with a call hook of this kind as if it had none.
 

@@ -10,13 +10,13 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.exc import unimplemented
 from torch._dynamo.variables import VariableTracker, nn_module
 from torch._dynamo.variables.builder import VariableBuilder
 from torch.nn.utils import clip_grad
 
-from strop._private.calls import with_own_code
+from strop._private import compatibility
+from strop._private.calls import skip_code, with_own_code
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -144,6 +144,7 @@ def intercept_initialisers(wrapper: Callable[..., Any]) -> None:
         intercept(nn.init, name, wrapper)
 
 
+@compatibility.or_give_up()
 def keep_from_dynamo(reason: Callable[[Tensor], str | None]) -> None:
     """A capture ends before it uses a tensor for which there is a reason."""
 
@@ -156,6 +157,7 @@ def keep_from_dynamo(reason: Callable[[Tensor], str | None]) -> None:
 
 
 @functools.cache
+@compatibility.or_give_up()
 def hide_idle_overrides(kind: type) -> None:
     """Dynamo traces the class's method in place of an attribute of this kind that `is_idle()`."""
     variable: Any = nn_module.UnspecializedNNModuleVariable

@@ -15,9 +15,9 @@ from unittest import mock
 import torch
 from torch import Tensor, fx, nn
 from torch._C._dynamo import eval_frame
+from torch._C._dynamo.eval_frame import set_eval_frame as _set_eval_frame
 from torch._dynamo import config, convert_frame, symbolic_convert, trace_rules, utils
 from torch._dynamo.codegen import PyCodegen
-from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.exc import InternalTorchDynamoError, RestartAnalysis
 from torch._dynamo.guards import (
     get_guard_fail_reason_helper,
@@ -28,14 +28,15 @@ from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrate
 from torch._dynamo.variables import user_defined
 from torch.fx.experimental import _config as shape_config
 
+from strop._private import compatibility
 from strop._private.aot import unguarded_convolutions
-from strop._private.calls import call_plainly, with_own_code
+from strop._private.calls import call_plainly, skip_code, with_own_code
 
 # Dynamo steers itself with these, so a backend must let them through.
 RESTARTS = (RestartAnalysis,)
 
 # Torch's annotations of these are missing or too narrow.
-set_eval_frame: Callable[[Any], Any] = eval_frame.set_eval_frame
+set_eval_frame: Callable[[Any], Any] = _set_eval_frame
 _shape_config: Any = shape_config
 _compiler_config: Any = torch.compiler.config
 
@@ -48,7 +49,7 @@ _THOROUGH_GUARDS: dict[str, Any] = {
         "use_lamba_guard_for_object_aliasing",
         "use_recursive_dict_tags_for_guards",
     )
-    if hasattr(config, name)
+    if compatibility.why_all_is_eager is None and hasattr(config, name)
 }
 
 Frame = Any
@@ -113,9 +114,10 @@ class FrameHandler:
 
     def __init__(self, backend: Compiler) -> None:
         self._torchdynamo_orig_backend = backend  # Dynamo keys its captures by this.
-        self._hooks = Hooks()
-        self._convert_any = convert_frame.convert_frame(backend, self._hooks)
-        self._convert_users = convert_frame.catch_errors_wrapper(self._convert_any, self._hooks)
+        with compatibility.or_give_up():
+            self._hooks = Hooks()
+            self._convert_any = convert_frame.convert_frame(backend, self._hooks)
+            self._convert_users = convert_frame.catch_errors_wrapper(self._convert_any, self._hooks)
 
     def _convert(self, frame: Frame, state: Any) -> Any:
         if _is_transformer_forward(frame.f_code):
@@ -127,7 +129,10 @@ class FrameHandler:
             return self._convert(frame, state)
         # None runs this one frame, and all that it calls, without Dynamo.
         eagerly = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
-        return self.handle(frame, state) or ConvertFrameReturn(eagerly, apply_to_code=False)
+        outcome = None
+        with compatibility.or_give_up():
+            outcome = self.handle(frame, state)
+        return outcome or ConvertFrameReturn(eagerly, apply_to_code=False)
 
     def handle(self, frame: Frame, state: Any) -> Any:
         """Returns an outcome, such as that of `trace`, or None for an eager call."""

@@ -12,6 +12,7 @@ from torch._dynamo import convert_frame
 from torch._dynamo.guards import GuardManagerType, RootGuardManager
 
 from strop._native import native
+from strop._private import compatibility
 from strop._private.aot import _patching
 
 
@@ -23,6 +24,7 @@ class _Held(threading.local):
 _held = _Held()
 
 
+@compatibility.or_give_up()
 def _take_locks() -> None:
     """Tracing may take them in either order, so this never waits while it has one."""
     first, second = convert_frame.compile_lock, _patching
@@ -51,6 +53,7 @@ def _in_child() -> None:
     _free_guards()
 
 
+@compatibility.or_give_up()
 def _free_guards() -> None:
     """Each check of a capture's guards lets go of the GIL, takes their mutex, and waits for the GIL
     again. So that is just where a busy thread is likely to be while another forks."""

@@ -10,7 +10,6 @@ from typing import Any
 
 from torch import nn
 from torch._C._dynamo import eval_frame
-from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.guards import (
     GuardBuilder,
     _get_closure_vars,
@@ -20,6 +19,7 @@ from torch._dynamo.source import DictGetItemSource, GetItemSource, TypeDictSourc
 from torch._dynamo.symbolic_convert import InstructionTranslator
 
 from strop._native import native
+from strop._private.calls import skip_code
 from strop._private.layers import TwinGuard
 from strop._private.lookups import without_lookups
 

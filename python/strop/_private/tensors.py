@@ -9,12 +9,13 @@ from typing import Any
 import sympy
 import torch
 from torch import Tensor, fx
+from torch._C import _dispatch_keys
 from torch._library.fake_impl import allocate_size
 from torch._ops import OpOverload
 from torch.autograd import forward_ad
 from torch.utils._pytree import tree_map
 
-dispatch_keys: Any = torch._C._dispatch_keys
+dispatch_keys: Any = _dispatch_keys
 
 
 def tracks_tangents() -> bool:

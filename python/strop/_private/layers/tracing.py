@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any
 from unittest import mock
 
-import torch
 from torch import fx
 from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.variables.nn_module import UnspecializedNNModuleVariable
 
+from strop._private import compatibility
 from strop._private.layers import sources
 from strop._private.layers.operands import Variable
 from strop._private.layers.recording import Recording
@@ -113,8 +113,8 @@ def _nodes_after(graph: fx.Graph, last: fx.Node | None) -> list[fx.Node]:
 
 @contextlib.contextmanager
 def repeating_layers() -> Iterator[None]:
-    """For one capture. Older versions of torch trace every layer."""
-    if torch.__version__ < "2.16":
+    """For one capture. Other versions of torch trace every layer."""
+    if not compatibility.HAS_SHORT_CUTS:
         yield
         return
     traces: dict[int, tuple[Any, _Trace]] = {}  # Dynamo may start again, with a new graph.

@@ -7,12 +7,12 @@ from types import CodeType
 from typing import Any
 from unittest import mock
 
-import torch
 from torch._dynamo import convert_frame, guards
 from torch._dynamo.resume_execution import ContinueExecutionCache
 from torch._dynamo.variables import functions
 from torch._dynamo.variables.torch import TorchInGraphFunctionVariable
 
+from strop._private import compatibility
 from strop._private.layers.operands import is_lazy
 from strop._private.portable import facts
 from strop._private.portable.facts import UnportableError
@@ -52,7 +52,7 @@ class Recorder:
         """`on_guards` gets the objects that are guarded, and those whose identity is."""
         self._on_guards = on_guards
         self.recipe: Recipe | None = None
-        self.why_not = "this version of torch is too old"
+        self.why_not = "this version of torch has no recipes"
         self.installed: dict[str, Any] = {}  # The globals that Dynamo added for this capture.
         self.resumes: dict[int, tuple[Any, ...]] = {}  # How code for after a graph break was made.
         self.traced: list[CodeType] = []
@@ -62,7 +62,7 @@ class Recorder:
 
     @staticmethod
     def is_available() -> bool:
-        return bool(torch.__version__ >= "2.16")
+        return compatibility.HAS_SHORT_CUTS
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
