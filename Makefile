@@ -103,7 +103,7 @@ carried/archives:
 
 # Each pair of a torch and a Python has a folder, with its environment, its build and its wheel.
 TORCH ?= 2.16
-FOR := build/torch-$(TORCH)-$(shell $(PYTHON) -c 'import sys; print(sys.implementation.cache_tag)')
+FOR := build/torch-$(TORCH)-$(shell $(PYTHON) -B -c 'import sys; print(sys.implementation.cache_tag)')
 INSTALL_FOR := $(BIN)/uv pip install --quiet --python $(FOR)/env/bin/python
 
 $(FOR)/group-%: pyproject.toml .venv/bin/uv
@@ -127,19 +127,22 @@ engine-archive: build/packages $(ARCHIVES)
 	cpack --config build/engine/CPackConfig.cmake -B build/engine/packed
 	mkdir -p dist && cp build/engine/packed/*.tar.gz dist
 
-# What is tested is the wheel.
-test-torch: $(FOR)/wheel $(FOR)/group-test $(FOR)/group-bench
+$(FOR)/installed: $(FOR)/wheel $(FOR)/group-test $(FOR)/group-bench
 	$(INSTALL_FOR) --reinstall-package strop $(FOR)/wheel/*.whl
+	touch $@
+
+# What is tested is the wheel.
+test-torch: $(FOR)/installed
 	OMP_WAIT_POLICY=passive $(FOR)/env/bin/pytest -q -n 2 --dist worksteal -o cache_dir=$(FOR)/pytest $(ARGS)
 
 # Where there is a network: all that `test-gpu` needs beside torch, CMake and a compiler.
-carry: archives
-	$(PYTHON) scripts/test-gpu --carry
+carry: archives .venv/bin/uv
+	$(BIN)/python scripts/test-gpu --carry
 
 # It installs nothing and needs no network. See docs/gpu.md.
 DEVICE ?= cuda
 test-gpu:
-	$(PYTHON) scripts/test-gpu --device $(DEVICE) $(STEP)
+	$(PYTHON) -B scripts/test-gpu --device $(DEVICE) $(STEP)
 
 lint: llvm setup .venv/group-lint
 	$(BIN)/ruff format --check .

@@ -213,7 +213,14 @@ Sink::Sink(const at::Tensor& parameter, const at::Tensor& like, Take take, const
   held_->node->add_input_metadata(like);
 }
 
-void Sink::install(const at::Tensor& parameter) const { set_accumulator(parameter, held_->node); }
+void Sink::install(const at::Tensor& parameter) const {
+  // A node runs on the stream on which it got its metadata, and gradients are sent on the call's.
+  if (!parameter.is_cpu() && current_pass::id() < 0) {
+    held_->node->clear_input_metadata();
+    held_->node->add_input_metadata(parameter);
+  }
+  set_accumulator(parameter, held_->node);
+}
 
 bool Sink::is_installed(const at::Tensor& parameter) const {
   return held_ && autograd::impl::try_get_grad_accumulator(parameter) == held_->node;

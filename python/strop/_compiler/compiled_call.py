@@ -116,7 +116,9 @@ class CompiledCall:
             module = self.policy.module()
         if_valid = capturing.current.if_valid
         try:
-            if self.choice is not None:
+            if _private.is_in_cuda_graph():
+                why_eager = "a CUDA graph is being captured"
+            elif self.choice is not None:
                 self.choice.check(self)
             if self.is_child:
                 why_eager = why_eager or _why_child_is_eager(module, args)

@@ -82,6 +82,7 @@ class DynamoBackend:
         return sources
 
     def __call__(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        effects.require_one_stream(graph)
         if _private.compatibility.why_all_is_eager is None:
             with _private.compatibility.or_give_up():
                 return self._captured(graph, inputs)

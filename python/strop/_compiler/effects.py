@@ -86,6 +86,13 @@ def require_functional(module: fx.GraphModule) -> None:
             raise NotImplementedError(loss)
 
 
+def require_one_stream(module: fx.GraphModule) -> None:
+    """Dynamo only notes a node's stream, so not even torch could run its graph on the right one."""
+    graphs = [x.graph for x in module.modules() if isinstance(x, fx.GraphModule)]
+    if any("stream" in node.meta.get("custom", ()) for graph in graphs for node in graph.nodes):
+        raise NotImplementedError("it switches to another stream")
+
+
 def require_no_repeated_write(module: fx.GraphModule, written: Collection[int]) -> None:
     """`written` are the numbers of the inputs that it writes to."""
     inputs = module.graph.find_nodes(op="placeholder")

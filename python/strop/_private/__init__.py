@@ -9,6 +9,7 @@ compatibility.import_package(__path__)
 from strop._private import forks
 from strop._private.aot import *
 from strop._private.calls import *
+from strop._private.devices import *
 from strop._private.distributed import *
 from strop._private.dynamo import *
 from strop._private.exporting import *

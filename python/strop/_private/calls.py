@@ -16,8 +16,8 @@ from torch._dynamo.eval_frame import skip_code as _skip_code
 from torch._dynamo.variables import ConstantVariable, UnspecializedNNModuleVariable
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 
-from strop._private.devices import synchronise
 from strop._private import compatibility
+from strop._private.devices import synchronise
 
 CALL_HOOK = "_compiled_call_impl"
 

@@ -304,13 +304,15 @@ def mark_varying(x: Tensor, dims: list[int]) -> None:
     torch._dynamo.maybe_mark_dynamic(x, dims)
 
 
-def frozen_by_inductor(module: nn.Module, example: Sequence[Tensor]) -> Callable[..., Any]:
+def frozen_by_inductor(
+    module: nn.Module, example: Sequence[Tensor], freezes: bool = True
+) -> Callable[..., Any]:
     """It compiles now. Each module gets code of its own, and so its own limit on compilations."""
     from torch._inductor import config as inductor
 
     entry = with_own_code(call_plainly, f"frozen_{id(module):x}")
     compiled = torch.compile(entry, fullgraph=True)
-    with inductor.patch(freezing=True):
+    with inductor.patch(freezing=freezes):
         compiled(module, tuple(example), {})
 
     def call(*inputs: Tensor) -> Any:

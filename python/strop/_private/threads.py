@@ -9,9 +9,7 @@ from unittest import mock
 import torch
 from torch._dynamo import config
 
-from strop._private.devices import accelerator_in_use as accelerator_in_use
-from strop._private.devices import is_in_cuda_graph as is_in_cuda_graph
-from strop._private.devices import synchronise as synchronise
+from strop._private.devices import accelerator_in_use
 
 _DEVICES = ("cpu", "cuda")
 

@@ -5,7 +5,7 @@ import copy
 import functools
 import io
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -54,7 +54,16 @@ class _Inductor(Backend):
         example = copy.deepcopy(example)
         for x, dims in zip(example, dynamic_shapes[0], strict=True):
             _private.mark_varying(x, list(dims))
-        return _private.frozen_by_inductor(module, example)
+        freezes = not reads_in_place(self, module.state_dict().values())
+        return _private.frozen_by_inductor(module, example, freezes)
+
+
+def reads_in_place(backend: Backend, weights: Iterable[Tensor]) -> bool:
+    """Whether it gets the weights themselves, and so simply uses a changed one.
+
+    Only the CPU's memory can be watched. Elsewhere, a copy would have to be compared in every call.
+    """
+    return isinstance(backend, _Inductor) and not all(x.is_cpu for x in weights)
 
 
 def _zero_masked_rows(attention: fx.Node, mask: fx.Node) -> None:

@@ -14,7 +14,7 @@ from torch import Tensor, fx, nn
 from strop._common.errors import first_line
 from strop._compiler import Capture
 from strop._native import native
-from strop._tuning.backends import PEERS, Backend, Call
+from strop._tuning.backends import PEERS, Backend, Call, reads_in_place
 from strop._tuning.result_layouts import Layouts
 from strop._tuning.screening import Screen, are_finite
 
@@ -22,7 +22,7 @@ from strop._tuning.screening import Screen, are_finite
 class Frozen(nn.Module):
     """A captured graph with its weights inside, as a function of the other tensors."""
 
-    def __init__(self, capture: Capture, args: Sequence[Any]) -> None:
+    def __init__(self, capture: Capture, args: Sequence[Any], in_place: bool) -> None:
         super().__init__()
         assert capture.graph is not None
         self.free = [
@@ -35,7 +35,10 @@ class Frozen(nn.Module):
         self._count = len(args)
         for i, x in enumerate(args):
             if capture.is_state[i] and isinstance(x, Tensor):
-                self.register_parameter(f"weight{i}", nn.Parameter(x.detach().clone(), False))
+                if in_place:
+                    self.register_buffer(f"weight{i}", x)
+                else:
+                    self.register_parameter(f"weight{i}", nn.Parameter(x.detach().clone(), False))
             elif not isinstance(x, Tensor):
                 place = next(
                     (each for each in capture.sizes.get(i, ()) if each[0] in self.free), None
@@ -66,7 +69,7 @@ class _Built:
     weights: dict[int, Tensor]  # The fingerprints look here.
     fingerprints: native.Fingerprints
     ranges: list[tuple[int, int, int, int]]  # Input, dimension, and the sizes it was checked on.
-    results: list[tuple[torch.dtype, int]]
+    results: list[tuple[torch.dtype, torch.device, int]]
     screen: Screen
     layouts: Layouts
 
@@ -127,8 +130,12 @@ class Delegate:
         try:
             assert capture.aten is not None
             screen = Screen(capture.aten, is_32_bit=self.backend is PEERS["openvino"])
+            weights = {
+                i: x for i, x in enumerate(args) if capture.is_state[i] and isinstance(x, Tensor)
+            }
+            in_place = reads_in_place(self.backend, weights.values())
             with torch.inference_mode(False), torch.no_grad():
-                frozen = Frozen(capture, args).eval()
+                frozen = Frozen(capture, args, in_place).eval()
                 example = tuple(
                     args[i].clone(memory_format=torch.contiguous_format) for i in frozen.free
                 )
@@ -137,18 +144,15 @@ class Delegate:
                     self._built[capture] = None
                     return None
                 call = self.backend.build(frozen, example, (tuple(frozen.dynamic),))
-            weights = {
-                i: x for i, x in enumerate(args) if capture.is_state[i] and isinstance(x, Tensor)
-            }
             fingerprints = native.Fingerprints()
-            for i, weight in weights.items():
+            for i, weight in () if in_place else weights.items():
                 fingerprints.add(weights, i, isinstance(weight, nn.Parameter))
             ranges = [
                 (i, d, 2**62, 0)
                 for i, dims in zip(frozen.free, frozen.dynamic, strict=True)
                 for d in dims
             ] or [(-1, 0, 1, 0)]
-            results = [(x.dtype, x.dim()) for x in expected]
+            results = [(x.dtype, x.device, x.dim()) for x in expected]
             self.builds += 1
             built = self._built[capture] = _Built(
                 call,
@@ -185,8 +189,8 @@ class Delegate:
             self.idleness = native.Idleness.risky_inputs
             return None
         results = list(built.call(*inputs))
-        if [(x.dtype, x.dim()) for x in results] != built.results:
-            raise RuntimeError("its results have other types than eager's")
+        if [(x.dtype, x.device, x.dim()) for x in results] != built.results:
+            raise RuntimeError("its results have other types than eager's, or lie elsewhere")
         if not are_finite(results):
             self.idleness = native.Idleness.results_not_finite
             return None

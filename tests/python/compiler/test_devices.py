@@ -1,6 +1,7 @@
 """What only matters where a device has its own memory, and works behind the host's back."""
 
 import copy
+import warnings
 
 import pytest
 import torch
@@ -29,6 +30,10 @@ def keep_busy(device):
         x = torch.ones(4096, 4096, device=device)
         for _ in range(20):
             x = x @ x
+
+
+def reasons(model):
+    return " ".join(strop.explain(model).eager_reasons)
 
 
 class ToHost(nn.Module):
@@ -72,6 +77,39 @@ def test_both_passes_run_on_the_callers_stream(gpu):
     torch.testing.assert_close(model.there[0].weight.grad, eager.there[0].weight.grad)
 
 
+def test_a_model_that_switches_streams_runs_eagerly(gpu):
+    class Aside(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer, self.side = nn.Linear(8, 4, device=gpu), torch.Stream(gpu)
+
+        def forward(self, x):
+            with self.side:
+                return self.layer(x)
+
+    model, x = Aside(), torch.randn(5, 8, device=gpu)
+    expected = model.layer(x)
+    torch.accelerator.synchronize()
+    result = strop.compile(model)(x)
+    model.side.synchronize()
+    torch.testing.assert_close(result, expected)
+    assert "another stream" in reasons(model)
+
+
+def test_a_users_cuda_graph_records_the_call(device):
+    if device.type != "cuda":
+        pytest.skip("it needs CUDA")
+    eager, x = small(device), torch.randn(5, 8, device=device)
+    model, graph = strop.compile(copy.deepcopy(eager)), torch.cuda.CUDAGraph()
+    model(x)
+    with torch.cuda.graph(graph):
+        result = model(x)
+    x.normal_()
+    graph.replay()
+    torch.testing.assert_close(result, eager(x))
+    assert "CUDA graph" in reasons(model)
+
+
 def test_a_fingerprint_sees_any_write(device):
     table = {"weight": nn.Parameter(torch.randn(64, 32, device=device).t())}
     for write in (torch.Tensor.neg_, lambda x: x[3, 5].add_(1), lambda x: x.copy_(x.flip(0))):
@@ -81,6 +119,21 @@ def test_a_fingerprint_sees_any_write(device):
         assert fingerprints.hold()
         write(table["weight"].data)
         assert not fingerprints.hold()
+
+
+def test_inductor_reads_weights_on_a_gpu_in_place(gpu):
+    eager, x = small(gpu).eval(), torch.randn(5, 8, device=gpu)
+    model = copy.deepcopy(eager)
+    assert strop.tune(model, [x, -x], backends="inductor").parts[""].backend == "inductor"
+    delegate = model._compiled_call_impl.delegate
+    before = delegate.calls
+    for each in (model, eager):
+        each[0].weight.data.mul_(2)
+        each[2].bias.data = torch.ones(4, device=gpu)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*Strop's engine")
+        torch.testing.assert_close(model(x), eager(x))
+    assert delegate.calls == before + 1
 
 
 def test_a_quantized_model_that_moves_leaves_its_choice(gpu):

@@ -21,7 +21,9 @@ def test_the_version_and_the_requirement_name_the_torch():
 @pytest.mark.parametrize("name", [Path(native.__file__).name, "lib/libstrop_torch.so"])
 def test_the_only_openmp_is_torchs(name):
     file = Path(strop.cmake_prefix_path) / name
-    listing = subprocess.check_output(["readelf", "--wide", "--dynamic", "--dyn-syms", file], text=True)
+    listing = subprocess.check_output(
+        ["readelf", "--wide", "--dynamic", "--dyn-syms", file], text=True
+    )
     needed = re.findall(r"\(NEEDED\).*\[(.*)\]", listing)
     assert "libtorch_cpu.so" in needed and not [x for x in needed if "omp" in x]
     assert re.search(r"UND GOMP_parallel\b", listing) and "__kmpc" not in listing
