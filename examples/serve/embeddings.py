@@ -16,8 +16,8 @@ from sentence_transformers import SentenceTransformer
 import strop
 
 MOST_BYTES = 1 << 20
-# Two sizes stand for all.
-REQUESTS = [["Two texts.", "Each has its own length."], ["Three", "more of", "them."]]
+# Two sizes stand for all. Older versions of torch need a batch of one too.
+REQUESTS = [["Two texts.", "Each has its own length."], ["Three", "more of", "them."], ["One."]]
 
 model = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu")
 strop.compile(model, warmup=lambda: [model.encode(x) for x in REQUESTS], zero_padding=True)

@@ -17,7 +17,7 @@ VERSION = tuple(map(int, torch.__version__.split(".")[:2]))
 
 # Repeated layers and recipes follow Dynamo so closely that a change in it could make them wrong
 # without an error. Other versions of torch trace every layer, in every process.
-HAS_SHORT_CUTS = VERSION == NEWEST
+HAS_SHORT_CUTS = (2, 15) <= VERSION <= NEWEST
 _SHORT_CUTS = (f"{__package__}.layers", f"{__package__}.portable")
 
 is_unknown = VERSION > NEWEST

@@ -168,7 +168,9 @@ def hide_idle_overrides(kind: type) -> None:
     def attribute(original: Any, self: Any, tx: Any, name: str) -> Any:
         if not is_idle(vars(self.value).get(name)):
             return original(self, tx, name)
-        source = self.source and self.get_source_by_walking_mro(tx, name)
+        find = self.get_source_by_walking_mro
+        given = (tx, name) if "tx" in inspect.signature(find).parameters else (name,)
+        source = self.source and find(*given)
         function = VariableTracker.build(tx, getattr(type(self.value), name), source, realize=True)
         return VariableTracker.build(tx, functools.partial).call_function(tx, [function, self], {})
 

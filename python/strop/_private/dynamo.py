@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import functools
-import inspect
 import random
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -95,16 +94,17 @@ def _without_source_lines() -> Iterator[None]:
 
 
 def _drawing_examples_aside() -> contextlib.AbstractContextManager[Any]:
-    """Dynamo draws an example of each of Python's random numbers. Older versions then undo that."""
+    """Dynamo draws an example of each of Python's random numbers, which must use none up."""
     draw: Any = user_defined.call_random_fn
-    if "replay_fn" not in inspect.signature(draw).parameters:
-        return contextlib.nullcontext()
 
     def aside(tx: Any, function: Any, args: Any, kwargs: Any) -> Any:
         generator = getattr(function, "__self__", None)
         if type(generator) is not random.Random or generator in tx.output.side_effects:
             return draw(tx, function, args, kwargs)
-        return draw(tx, getattr(copy.copy(generator), function.__name__), args, kwargs, function)
+        example = draw(tx, getattr(copy.copy(generator), function.__name__), args, kwargs)
+        calls = tx.output.random_calls
+        calls[-1] = (function, *calls[-1][1:])
+        return example
 
     return mock.patch.object(user_defined, "call_random_fn", aside)
 

@@ -1,6 +1,7 @@
 """Lets one thread capture for another, and leave the process's state to the others."""
 
 import contextlib
+import random
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -28,6 +29,7 @@ def restoring_nothing() -> Iterator[None]:
         (torch.random, "set_rng_state"),
         (torch.cuda, "set_rng_state"),
         (torch, "set_default_dtype"),
+        (random, "setstate"),  # In torch 2.11.
     )
     with contextlib.ExitStack() as stack:
         for owner, name in setters:

@@ -80,8 +80,9 @@ def _zero_masked_rows(attention: fx.Node, mask: fx.Node) -> None:
         if mask.meta["val"].is_floating_point():
             mask = add(aten.ne.Scalar, mask, -torch.inf)
         is_blind = add(aten.logical_not.default, add(aten.any.dim, mask, -1, True))
-    attention.target, attention.kwargs = aten.masked_fill.Scalar, {}
-    attention.args = (plain, is_blind, 0.0)
+        zeroed = add(aten.masked_fill.Scalar, plain, is_blind, 0.0)
+    # A copy keeps the strides, on which later views rely.
+    attention.target, attention.args, attention.kwargs = aten.copy.default, (plain, zeroed), {}
 
 
 def _exported(module: nn.Module, example: tuple[Tensor, ...], dynamic_shapes: Any) -> Any:

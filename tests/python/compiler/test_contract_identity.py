@@ -132,6 +132,51 @@ def test_follows_a_change_to_a_class(monkeypatch):
     check_call(model, image())
 
 
+MEMBERS = {
+    "forward": lambda _, x: x - 1,
+    "method": lambda _, x: x * 5,
+    "gain": property(lambda _: 7),
+    "static": staticmethod(lambda x: x * 11),
+    "of_class": classmethod(lambda _, x: x * 13),
+    "__call__": lambda _, x: x * 17,
+    "factor": 19,
+    "of_name": staticmethod(lambda x: x * 23),
+}
+
+
+@pytest.mark.parametrize("base", [nn.Module, object])
+def test_follows_a_change_to_any_member_of_a_class(base):
+    class Part(base):
+        factor = 2
+        gain = property(lambda _: 3)
+        static = staticmethod(lambda x: x + 2)
+        of_class = classmethod(lambda _, x: x + 3)
+        of_name = staticmethod(lambda x: x + 4)
+
+        def method(self, x):
+            return x + 1
+
+        def forward(self, x):
+            return x.sin()
+
+        def __call__(self, x):
+            return x.cos()
+
+    class Whole(nn.Module):
+        def forward(self, x):
+            part = self.part
+            y = part.of_class(part.static(part.method(part.forward(x))))
+            return y * part.gain * part.factor + part(x) + Part.of_name(x)
+
+    for name, member in MEMBERS.items():
+        torch.compiler.reset()
+        model, x = Whole(), torch.randn(3)
+        model.part = Part()
+        check_call(strop.compile(model), x)
+        setattr(Part, name, member)
+        assert_same(model(x), Whole.forward(model, x))
+
+
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
 def test_follows_a_cast(dtype):
     model = warmed()

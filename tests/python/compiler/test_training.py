@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import strop
+import versions
 from devices import cpu_only, is_native
 from nets import Branches, Net, Rounded, image, mlp
 from oracle import (
@@ -32,7 +33,7 @@ def pair(make):
     return strop.compile(copy.deepcopy(plain)), plain
 
 
-def check_both(make, use):
+def check_both(make, use, may_be_eager=False):
     """`use` gives the same on both, and leaves the same gradients. Returns the report."""
     models, results = pair(make), []
     for model in models:
@@ -41,7 +42,7 @@ def check_both(make, use):
     assert_same(*results, tolerance=1e-4)
     assert_same_gradients(*models)
     report = strop.explain(models[0])
-    assert report.engine_calls > 0, report
+    assert report.engine_calls > 0 or may_be_eager, report
     return report
 
 
@@ -166,7 +167,7 @@ def test_module_hooks_see_gradients():
         weighted_sum(model(torch.randn(3, 6))).backward()
         return seen
 
-    check_both(mlp, use)
+    check_both(mlp, use, may_be_eager=not versions.is_from(2, 12))
 
 
 def test_a_second_derivative_updates_buffers_once():

@@ -68,8 +68,10 @@ def cases(*dtypes):
     )
 
 
-def as_function(op, sample):
+def as_function(op, sample, dtypes=None):
     leaves, structure = tree_flatten(((sample.input, *sample.args), sample.kwargs))
+    if dtypes:
+        leaves = [dtypes.get(x, x) if isinstance(x, torch.dtype) else x for x in leaves]
 
     def function(*tensors):
         given = iter(tensors)
@@ -151,7 +153,9 @@ def test_half_precision_is_as_near_as_eager_and_as_native_as_float32(op, dtype):
         try:
             results, left = direct.run(graph, inputs)
             print(f"left to torch: {left}" if left else "native", sample.summary())
-            assert_as_near(results, function(*inputs), function(*cast(inputs, torch.float64)))
+            # With no tensor to widen, it is the argument that says the type.
+            exactly = function if inputs else as_function(op, sample, {dtype: torch.float64})[0]
+            assert_as_near(results, function(*inputs), exactly(*cast(inputs, torch.float64)))
             if left and op.name != "histc":  # Eager counts in half precision too.
                 wide = [x.float() if x.dtype == dtype else x for x in inputs]
                 assert direct.run(direct.trace(function, wide), wide)[1], left

@@ -101,6 +101,7 @@ CASES = [
 @pytest.mark.parametrize(("fusion", "hit", "miss"), CASES, ids=[case[0] for case in CASES])
 def test_fires_and_spares_a_near_miss(fusion, hit, miss):
     assert fusion in check(hit, X).fusions
+    torch.compiler.reset()  # A second capture would make the filters' sizes symbolic.
     assert fusion not in check(miss, X).fusions
 
 

@@ -14,6 +14,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import strop
+import versions
 from commands import run
 from oracle import assert_no_further, assert_same, check_call, on_engine
 
@@ -35,7 +36,7 @@ def test_distilgpt2_generates_eagers_tokens():
         assert_same([model.generate(**prompt, **options) for prompt in prompts], expected)
     report = strop.explain(model)
     assert report.torch_ops == {}
-    assert len(report.programs) <= 3
+    assert len(report.programs) <= 3 + versions.STEPS_BEFORE_GROWTH
 
 
 def test_distilgpt2_generates_in_bfloat16():

@@ -3,6 +3,7 @@ import torch
 
 import devices
 import strop
+import versions
 import zoo
 from breadth import has_turn
 from oracle import assert_left_to_torch, check_call, check_step
@@ -24,6 +25,9 @@ def test_matches_eager_with_nothing_left_to_torch(name, device):
         check_call(model, **inputs(name, size, device), tolerance=1e-4)
     report = strop.explain(model)
     assert_left_to_torch(report)
+    if name in ("t5", "whisper") and not versions.is_from(2, 13):
+        assert all("deepcopy" in x for x in report.graph_breaks), report
+        return
     # MobileNet's own Python branches on whether a size is even.
     assert len(report.programs) <= (3 if name == "mobilenet_v2" else 2), report
 

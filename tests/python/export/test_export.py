@@ -11,6 +11,7 @@ import transformers
 from torch import nn
 
 import strop
+import versions
 from oracle import Function, assert_same
 from scorer import Scorer, batch
 from states import Net, Tied, assert_equal_states
@@ -80,6 +81,7 @@ def larger_of(x, y):
     return z
 
 
+@pytest.mark.skipif(not versions.is_from(2, 14), reason="it takes more programs than a file holds")
 def test_both_sides_of_a_max_are_covered(path):
     opened = shipped(larger_of, (torch.ones(2, 3), torch.ones(4)), path)
     for rows, cols, length in [(2, 2, 3), (5, 2, 3), (3, 9, 3), (5, 7, 2), (2, 8, 7)]:

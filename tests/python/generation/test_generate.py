@@ -11,7 +11,8 @@ import torch.nn.functional as F
 import transformers.integrations.moe  # It defines an op.
 
 import strop
-from generators import FAMILIES, exactly, left_padded, prompt, source_for, tiny
+import versions
+from generators import CACHE, FAMILIES, exactly, left_padded, prompt, source_for, tiny
 from oracle import Function, assert_same, check, check_call, tensors_in
 
 WHOLE = {"return_dict_in_generate": True, "output_scores": True}
@@ -101,9 +102,9 @@ def test_a_long_generation_makes_no_plans_and_grows_only_by_its_cache():
     gc.collect()
     plans, memory = strop.explain(model).plans, psutil.Process().memory_info().rss
     result = model.generate(ids, **exactly(4000), return_dict_in_generate=True)
-    cache = sum(x.nbytes for x in tensors_in(result.cache))
+    cache = sum(x.nbytes for x in tensors_in(result[CACHE]))
     assert psutil.Process().memory_info().rss - memory < 2 * cache + 2**21
-    assert assert_all_native(model).plans == plans == 2
+    assert assert_all_native(model).plans == plans == 2 + versions.STEPS_BEFORE_GROWTH
     logits = plain(result.sequences[:, :-1]).logits[0, -4000:]
     logits[:, plain.config.eos_token_id] = -torch.inf
     chosen = logits.gather(1, result.sequences[0, -4000:, None])[:, 0]
@@ -139,16 +140,16 @@ def test_a_cache_that_users_see_has_eagers_strides():
         addresses.append(address(given.layers[0].keys))
         return scores
 
-    model.generate(ids, **exactly(6), cache=given, logits_processor=[note_address])
-    plain.generate(ids, **exactly(6), cache=expected)
-    assert len(set(addresses)) == 1
+    model.generate(ids, **exactly(6), **{CACHE: given}, logits_processor=[note_address])
+    plain.generate(ids, **exactly(6), **{CACHE: expected})
+    assert len(set(addresses[versions.STEPS_BEFORE_GROWTH :])) == 1
     assert_like_eagers(given, expected)
     for _ in range(2):
         assert_like_eagers(
-            model(ids[:, :1], cache=given).cache,
-            plain(ids[:, :1], cache=expected).cache,
+            model(ids[:, :1], **{CACHE: given})[CACHE],
+            plain(ids[:, :1], **{CACHE: expected})[CACHE],
         )
-    assert_like_eagers(*(x.generate(ids, **exactly(3), **WHOLE).cache for x in (model, plain)))
+    assert_like_eagers(*(x.generate(ids, **exactly(3), **WHOLE)[CACHE] for x in (model, plain)))
     assert_all_native(model)
 
 

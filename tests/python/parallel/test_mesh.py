@@ -10,6 +10,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 
 import strop
+import versions
 from ranks import Block, adamw, assert_same_state, batch, next_id_loss, on_ranks, seeded, train
 
 
@@ -27,7 +28,8 @@ def test_every_shape_of_mesh_trains_and_saves_as_one_process_does(tmp_path):
             job, path = strop.Job("shard", Block, device_mesh=shape), tmp_path / f"{shape[0]}"
             model = job.setup(seeded(seed=rank))
             optimizer = adamw(model)
-            torch.testing.assert_close(train(model, optimizer, job, steps=2), norms)
+            # One gradient in float64 makes the norm so, but it is summed from float32.
+            torch.testing.assert_close(train(model, optimizer, job, steps=2).float(), norms.float())
             own = torch.cat([p.detach().flatten().double() for p in model.parameters()])
             sums = job.all_gather(own.sum()).view(shape)
             assert sums.eq(sums[0]).all(), "replicas must have the very same bits"
@@ -109,9 +111,9 @@ def test_what_crosses_replicas():
         for strategy in ("shard", "replicate"):
             with torch.profiler.profile(record_shapes=True) as profile:
                 model = strop.Job(strategy).setup(seeded())
-            calls = [x for x in profile.events() if x.name.startswith("gloo:")]
-            with_floats = [x for x in calls if "float" in x.input_dtypes]
-            assert min(with_floats, key=lambda x: x.time_range.start).name == "gloo:all_reduce"
+            calls = [x for x in profile.profiler.kineto_results.events() if "gloo:" in x.name()]
+            with_floats = [x for x in calls if "float" in x.dtypes()]
+            assert min(with_floats, key=lambda x: x.start_ns()).name() == "gloo:all_reduce"
             next_id_loss(model, batch(0)).backward()
 
     on_ranks(4, body)
@@ -128,7 +130,8 @@ def test_large_units_on_full_cores_and_gradients_that_are_kept():
         group = strop._parallel.parallel_models_in(model)[0].group
         tasks = Path("/proc/self/task").iterdir()
         loops = [int(x.name) for x in tasks if (x / "comm").read_text() == "gloo_tcp_loop\n"]
-        assert {os.sched_getscheduler(x) for x in loops} == {os.SCHED_BATCH}
+        if versions.is_from(2, 16):  # Before, the thread has no name to be found by.
+            assert {os.sched_getscheduler(x) for x in loops} == {os.SCHED_BATCH}
         sent = []
         model[0].register_forward_hook(lambda *_: sent.append(group.sent_bytes()[rank ^ 1]))
         kept, addresses = [], []

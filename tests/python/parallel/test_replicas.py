@@ -56,7 +56,10 @@ def test_sparse_gradients_stay_sparse():
                 assert getattr(found.grad, "layout", None) == getattr(wanted.grad, "layout", None)
             grads = [p.grad for p in plain.parameters() if p.grad is not None]
             norm = torch.cat([x.to_dense().flatten() for x in grads]).norm()
-            torch.testing.assert_close(nn.utils.clip_grad_norm_(model.parameters(), 1), norm)
+            # One gradient in float64 makes the norm so, but it is summed from float32.
+            ours = nn.utils.clip_grad_norm_(model.parameters(), 1)
+            assert ours.dtype == norm.dtype
+            torch.testing.assert_close(ours.float(), norm.float())
             for gradient in grads:
                 gradient.mul_((1 / (norm + 1e-6)).clamp(max=1))
             for optimizer in optimizers:

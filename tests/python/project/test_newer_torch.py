@@ -7,11 +7,17 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import breadth
 import newer_torch
 from strop._private import compatibility
 
 ROOT = Path(__file__).parents[3]
+
+on_the_newest = pytest.mark.skipif(
+    compatibility.VERSION != compatibility.NEWEST, reason="it pretends to be the next torch"
+)
 
 
 def outcomes(*changes):
@@ -31,6 +37,7 @@ def private_imports():
     return sorted(name for name in names if name.startswith("torch.") and "._" in name)
 
 
+@on_the_newest
 def test_it_warns_and_falls_back_only_where_something_has_moved():
     unneeded = "import:torch._dynamo.side_effects.SideEffects"
     causes = {
@@ -52,6 +59,7 @@ def test_it_warns_and_falls_back_only_where_something_has_moved():
         assert cause in reason and reason in warning
 
 
+@on_the_newest
 def test_any_private_name_may_go():
     names = private_imports()
     assert len(names) > 50

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import strop
+import versions
 from generators import exactly, prompt, tiny
 from oracle import Function, assert_same, check_call
 from strop import _private
@@ -70,7 +71,8 @@ def test_calls_go_on_during_a_capture_and_nothing_else_changes(held):
     assert_same(serve(model, steps), serve(plain, steps))
     report = strop.explain(model)
     assert report.eager_reasons == {"it was being captured in the background": 3}
-    assert (report.engine_calls, report.captures) == (1, 1)
+    pieces = 1 if versions.is_from(2, 14) else 3  # Before, `random` breaks the graph.
+    assert (report.engine_calls, report.captures) == (1, pieces)
 
 
 @pytest.mark.parametrize(

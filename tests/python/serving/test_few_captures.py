@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import strop
+import versions
 from oracle import Function, check_call
 
 
@@ -18,6 +19,7 @@ def captures_for(function, batches):
     return strop.explain(model).captures
 
 
+@versions.needs_short_cuts
 @pytest.mark.parametrize("batches", [(1, 1, 3, 1), (2, 3, 1)])
 def test_a_batch_of_one_needs_no_capture_of_its_own(batches):
     assert captures_for(lambda x: F.scaled_dot_product_attention(x, x, x).mean(0), batches) == 2
@@ -44,6 +46,7 @@ def test_a_batch_of_one_that_behaves_otherwise_gets_its_own(function, batches):
     assert captures_for(function, batches) == 3
 
 
+@versions.needs_short_cuts
 def test_modes_and_threads_share_a_capture():
     model, threads = strop.compile(torch.nn.Linear(4, 4).eval()), torch.get_num_threads()
     x = torch.randn(2, 4)

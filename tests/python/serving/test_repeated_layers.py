@@ -9,10 +9,13 @@ import transformers
 from torch import nn
 
 import strop
+import versions
 from generators import exactly, prompt, source_for, tiny
 from oracle import assert_same, check_call, check_step
 from strop._private import aot
 from strop._private.layers import lowering, template, twins
+
+pytestmark = versions.needs_short_cuts
 
 LAYERS = 6
 SCALE = 1.0

@@ -16,6 +16,7 @@ import psutil
 import torch
 from sentence_transformers import SentenceTransformer
 
+import versions
 from oracle import assert_same
 
 EXAMPLES = Path(__file__).parents[3] / "examples/serve"
@@ -102,4 +103,5 @@ def test_workers_give_eagers_vectors_through_a_crash_and_a_restart(tmp_path):
         check_traffic(server, expected)
         check_each_worker(server, server.workers(), expected)
         status = server.ask("GET", "/status")
-        assert status["captures"] == 0 < status["cached_captures"]
+        if versions.HAS_SHORT_CUTS:
+            assert status["captures"] == 0 < status["cached_captures"]

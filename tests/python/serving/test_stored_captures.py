@@ -8,10 +8,13 @@ import pytest
 import torch
 
 import strop
+import versions
 from oracle import check_call
 from strop import _installation
 from strop._compiler.capturing import stored
 from strop._private.portable import facts
+
+pytestmark = versions.needs_short_cuts
 
 SOURCE = """
 import os

@@ -2,7 +2,10 @@
 
 import torch
 import transformers as hf
+from transformers.modeling_outputs import CausalLMOutputWithPast
 
+# Its name in calls and results changed with Transformers' version.
+CACHE = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
 VOCABULARY = 97
 IDS = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 DECODER = IDS | {

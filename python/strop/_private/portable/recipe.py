@@ -155,8 +155,9 @@ class Recipe:
             _aotautograd_guards=[],
             skip_guards_check=True,
             name_of_builtins_dict_key_in_fglobals=self.builtins,
-            fx_annotation=torch.fx.traceback._get_current_annotation(),
         )
+        if hasattr(state, "fx_annotation"):
+            state.fx_annotation = torch.fx.traceback._get_current_annotation()
         common = output_graph.OutputGraphCommon(state)
         manager: Any = guards.CheckFunctionManager(frame.f_code, common).guard_manager
         if not manager.check(frame.f_locals):

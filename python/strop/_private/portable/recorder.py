@@ -38,13 +38,18 @@ def _constants(given: Any) -> Any:
     return tuple(x.as_python_constant() for x in given)
 
 
+def _subject(guard: Any) -> Any:
+    """In older versions of torch, the source of a `hasattr` is the attribute that may be absent."""
+    keywords = getattr(guard.create_fn, "keywords", {})
+    is_of_attribute = guard.create_fn_name() == "HASATTR" and "attr" not in keywords
+    return guard.originating_source.base if is_of_attribute else guard.originating_source
+
+
 def _guarded_by(output: Any) -> tuple[list[Any], list[Any]]:
     values = Values(output.local_scope, output.global_scope)
     named = [x for x in output.guards if x.name]
     identified = [x for x in named if x.create_fn_name() in facts.OF_IDENTITY]
-    return [values[x.originating_source] for x in named], [
-        values[x.originating_source] for x in identified
-    ]
+    return [values[_subject(x)] for x in named], [values[_subject(x)] for x in identified]
 
 
 class Recorder:
@@ -124,7 +129,8 @@ class Recorder:
             self._questions.append(question)
 
     def _written(self, code: CodeType, output: Any) -> Recipe:
-        if output.aotautograd_guards or output.functorch_layers or output.fx_annotation:
+        is_annotated = getattr(output, "fx_annotation", None)
+        if output.aotautograd_guards or output.functorch_layers or is_annotated:
             raise UnportableError("its inputs overlap, or are wrapped")
         shapes = [x for x in output.guards if x.create_fn is guards.GuardBuilder.SHAPE_ENV]
         checks = [_check_for(x) for x in output.guards if x not in shapes]

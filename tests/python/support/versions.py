@@ -1,0 +1,17 @@
+"""What older versions of torch go without. docs/installing.md lists the same."""
+
+import pytest
+
+from strop._private.compatibility import HAS_SHORT_CUTS, VERSION
+
+needs_short_cuts = pytest.mark.skipif(
+    not HAS_SHORT_CUTS, reason="this torch has no repeated layers, shared or stored captures"
+)
+
+
+def is_from(major, minor):
+    return (major, minor) <= VERSION
+
+
+# In `generate`, until the KV cache is one that grows in place.
+STEPS_BEFORE_GROWTH = 0 if is_from(2, 12) else 1
