@@ -13,7 +13,7 @@ from strop._common import generation, quota
 from strop._compiler import capturing, generating, module_paths, recurrent, trial
 from strop._compiler.guard_cache import GuardCache
 from strop._native import native
-from strop._private import compatibility, set_eval_frame
+from strop._private import set_eval_frame
 
 _refusals: "weakref.WeakKeyDictionary[Callable[..., Any], str]" = weakref.WeakKeyDictionary()
 
@@ -89,9 +89,9 @@ class CompiledCall:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():  # A parent is being captured.
             return _private.call_plainly(self.policy.module(), args, kwargs)  # type: ignore[arg-type]
-        if compatibility.why_all_is_eager is not None:
+        if _private.compatibility.why_all_is_eager is not None:
             if not self.is_child:
-                self.cache.count_replay(compatibility.why_all_is_eager)
+                self.cache.count_replay(_private.compatibility.why_all_is_eager)
             return _private.call_past_hook(self.policy.module, args, kwargs)
         if self._is_recurrent and args and isinstance(args[0], PackedSequence):
             self.cache.count_replay(recurrent.IS_PACKED)  # It counts even inside a parent's call.

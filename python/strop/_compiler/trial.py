@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from strop import _private
-from strop._private import compatibility
 
 _has_begun = False
 
@@ -49,8 +48,8 @@ def _compare(make_hook: Callable[[nn.Module], Any]) -> None:
             with torch.no_grad():
                 if not ours(x := _values(rows, 4)).allclose(eager(x), atol=1e-3):
                     raise RuntimeError(f"a result was wrong after a change to {subject}")
-    gradients = [torch.autograd.grad(model(x).sum(), model.weight)[0] for model in (ours, eager)]
-    if not torch.allclose(*gradients, atol=1e-3):
+    found, wanted = (torch.autograd.grad(m(x).sum(), m.weight)[0] for m in (ours, eager))
+    if not found.allclose(wanted, atol=1e-3):
         raise RuntimeError("a gradient was wrong")
     if not hook.cache.engine_calls:
         raise RuntimeError(next(iter(hook.cache.eager_calls)) or "nothing was captured")
@@ -59,7 +58,11 @@ def _compare(make_hook: Callable[[nn.Module], Any]) -> None:
 def run_once(make_hook: Callable[[nn.Module], Any]) -> None:
     """Afterwards Strop either works, or has given up."""
     global _has_begun
-    if _has_begun or not compatibility.is_unknown or compatibility.why_all_is_eager:
+    if (
+        _has_begun
+        or not _private.compatibility.is_unknown
+        or _private.compatibility.why_all_is_eager
+    ):
         return
     _has_begun = True
 
@@ -68,5 +71,5 @@ def run_once(make_hook: Callable[[nn.Module], Any]) -> None:
             _compare(make_hook)
 
     # A new thread has none of the caller's modes.
-    with compatibility.or_give_up(), ThreadPoolExecutor(1) as thread:
+    with _private.compatibility.or_give_up(), ThreadPoolExecutor(1) as thread:
         thread.submit(run).result()
