@@ -114,7 +114,7 @@ $(FOR)/group-%: pyproject.toml .venv/bin/uv
 # Torch's libraries stay outside, as in every extension of torch: the wheel depends on torch's.
 $(FOR)/wheel: $(FOR)/group-build .venv/group-wheel $(SOURCES) $(shell find python -name '*.py*' -not -name '*.pyc') | $(ARCHIVES)
 	rm -rf $@ $(FOR)/plain
-	$(BIN)/uv build --quiet --wheel --no-build-isolation --python $(FOR)/env/bin/python --out-dir $(FOR)/plain \
+	$(BIN)/uv build --wheel --no-build-isolation --python $(FOR)/env/bin/python --out-dir $(FOR)/plain \
 		-C build-dir=$(FOR) $(addprefix -C cmake.define.,$(PORTABLE))
 	PATH="$(BIN):$$PATH" auditwheel repair --exclude 'libtorch*' --exclude libc10.so --wheel-dir $@ $(FOR)/plain/*.whl
 
