@@ -38,6 +38,8 @@ set(CMAKE_UNITY_BUILD ${STROP_UNITY})
 set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
 
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -Wno-psabi)
+# Clang blames the caller of std::stable_sort for what GCC 12's library uses inside it.
+add_compile_options($<$<CXX_COMPILER_ID:Clang>:-Wno-deprecated-declarations>)
 if(STROP_WERROR)
   add_compile_options(-Werror)
 endif()

@@ -81,6 +81,10 @@ if(NOT TARGET strop_deflate)
   file(GLOB features ${libdeflate_SOURCE_DIR}/lib/*/cpu_features.c)
   add_library(strop_crc32 STATIC ${libdeflate_SOURCE_DIR}/lib/crc32.c ${features})
   target_include_directories(strop_crc32 PRIVATE ${libdeflate_SOURCE_DIR})
+  # Without this it asks for a target feature, evex512, that these compilers no longer have.
+  if(CMAKE_C_COMPILER_ID STREQUAL Clang AND CMAKE_C_COMPILER_VERSION VERSION_GREATER_EQUAL 22)
+    target_compile_definitions(strop_crc32 PRIVATE __EVEX512__)
+  endif()
   strop_headers(strop_deflate ${libdeflate_SOURCE_DIR} strop_crc32)
   # It marks its functions for export, and a process may have another copy.
   target_link_options(strop_deflate INTERFACE LINKER:--exclude-libs,libstrop_crc32.a)

@@ -13,7 +13,7 @@ extern "C" {
 void GOMP_parallel(void (*body)(void*), void* data, unsigned threads, unsigned flags);
 int omp_get_thread_num();
 void omp_set_num_threads(int threads);
-int omp_pause_resource_all(int kind);
+int omp_pause_resource_all(int kind) noexcept;
 }
 
 namespace strop {

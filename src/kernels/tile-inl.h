@@ -171,7 +171,7 @@ HWY_INLINE void with_sums(const Tile& tile, Panel* panel, const auto& take,
     if (kVectors > 1 && !kPacks && step == 1 && ahead_step <= 32 && tile.depth >= 24) {
       constexpr int64_t kStep = kVectors * kLanes;
       constexpr int64_t kLine = 16;
-      for (; end - panel >= 4 * kStep; at += 4) {
+      while (end - panel >= 4 * kStep) {
 #pragma GCC unroll 4
         for (int64_t k = 0; k < 4; ++k) {
           if (k % 2 == 0) fetch(2);
@@ -180,11 +180,13 @@ HWY_INLINE void with_sums(const Tile& tile, Panel* panel, const auto& take,
             __builtin_prefetch(panel + 8 * kStep + i);
           add(at + k);
         }
+        at += 4;
       }
     }
-    for (; panel != end; at += step) {
+    while (panel != end) {
       fetch(1);
       add(at);
+      at += step;
     }
   }
   take(sums);
