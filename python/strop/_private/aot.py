@@ -12,15 +12,17 @@ from unittest import mock
 
 import torch
 from torch import Tensor, fx, nn
-from torch._functorch import aot_autograd
 from torch._functorch import config as aot_config
+from torch._functorch.aot_autograd import aot_module_simplified
 from torch._guards import TracingContext, detect_fake_mode, tracing
 from torch._inductor import config as inductor_config
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
 
+from strop._private import compatibility
+
 # Torch's annotations of these are missing or too narrow.
-_aot_module: Any = aot_autograd.aot_module_simplified
+_aot_module: Any = aot_module_simplified
 _aot_config: Any = aot_config
 _inductor_config: Any = inductor_config
 
@@ -300,6 +302,7 @@ def with_arguments(op: OpOverload, change: Callable[..., Sequence[Any]]) -> Iter
                 op._dispatch_cache.clear()
 
 
+@compatibility.or_give_up()
 def add_shape_rule(op: OpOverload, rule: Callable[..., Tensor]) -> None:
     """For an op whose own rule is in C++, and so takes no symbolic sizes."""
     op.py_kernels.setdefault(torch._C.DispatchKey.Meta, rule)

@@ -137,6 +137,7 @@ def hide_from_dynamo(kind: type) -> None:
     setattr(variable, method, attribute)
 
 
+@compatibility.or_give_up()
 def watch_new_children(function: Callable[[nn.Module, str, Any], None]) -> None:
     """A capture may guard its key, which torch's own way would take from a counter."""
     hooks: Any = nn.modules.module._global_module_registration_hooks
@@ -145,7 +146,8 @@ def watch_new_children(function: Callable[[nn.Module, str, Any], None]) -> None:
 
 def without_torch_compile(module: nn.Module) -> nn.Module:
     """What `torch.compile` wrapped to make this module, or else the module."""
-    is_wrapper = isinstance(module, torch._dynamo.eval_frame.OptimizedModule)
+    # By name, so that checkpoints work wherever torch may move the class.
+    is_wrapper = any(kind.__name__ == "OptimizedModule" for kind in type(module).__mro__)
     return module.get_submodule("_orig_mod") if is_wrapper else module
 
 

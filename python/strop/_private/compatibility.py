@@ -18,7 +18,15 @@ VERSION = tuple(map(int, torch.__version__.split(".")[:2]))
 # Repeated layers and recipes follow Dynamo so closely that a change in it could make them wrong
 # without an error. Other versions of torch trace every layer, in every process.
 HAS_SHORT_CUTS = (2, 15) <= VERSION <= NEWEST
-_SHORT_CUTS = (f"{__package__}.layers", f"{__package__}.portable")
+_UNUSED = tuple(
+    f"{__package__}.{name}"
+    for name, is_used in {
+        "layers": HAS_SHORT_CUTS,
+        "portable": HAS_SHORT_CUTS,
+        "older_torch": VERSION < NEWEST,
+    }.items()
+    if not is_used
+)
 
 is_unknown = VERSION > NEWEST
 why_all_is_eager: str | None = None
@@ -67,7 +75,7 @@ class _Missing(type):
 def _stand_in(name: str, importer: str) -> _Missing:
     global is_unknown
     is_unknown = True
-    if HAS_SHORT_CUTS or not importer.startswith(_SHORT_CUTS):
+    if not importer.startswith(_UNUSED):
         give_up(f"it has no {name}")
     return _Missing(name, (), {})
 
@@ -75,7 +83,6 @@ def _stand_in(name: str, importer: str) -> _Missing:
 @contextlib.contextmanager
 def _with_stand_ins() -> Iterator[None]:
     """Meanwhile, this package's `from torch... import` cannot fail."""
-    global _is_importing
     original = builtins.__import__
 
     def lenient(
@@ -86,7 +93,8 @@ def _with_stand_ins() -> Iterator[None]:
         level: int = 0,
     ) -> Any:
         importer = (globals or {}).get("__name__", "")
-        if not (fromlist and name.startswith("torch.") and importer.startswith(f"{__package__}.")):
+        is_torch = name.partition(".")[0] == "torch"
+        if not (fromlist and is_torch and importer.startswith(f"{__package__}.")):
             return original(name, globals, locals, fromlist, level)
         found = {}
         for item in fromlist:
@@ -96,25 +104,24 @@ def _with_stand_ins() -> Iterator[None]:
                 found[item] = _stand_in(f"{name}.{item}", importer)
         return SimpleNamespace(**found)
 
-    _is_importing = True
-    try:
-        with mock.patch.object(builtins, "__import__", lenient):
-            yield
-    finally:
-        _is_importing = False
+    with mock.patch.object(builtins, "__import__", lenient):
+        yield
 
 
 def import_package(path: Sequence[str]) -> None:
     """Imports this package's modules, even if names that they take from torch have moved."""
+    global _is_importing
     if is_unknown:
         warnings.warn(
             f"Strop knows torch up to {NEWEST[0]}.{NEWEST[1]}, and this is {torch.__version__}. It "
             "will try itself on a small model first, and run eagerly where torch has changed",
             stacklevel=2,
         )
+    _is_importing = True
     for module in pkgutil.iter_modules(path, f"{__package__}."):
         try:
             importlib.import_module(module.name)
         except ImportError:
             with _with_stand_ins():
                 importlib.import_module(module.name)
+    _is_importing = False

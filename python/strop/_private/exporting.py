@@ -21,6 +21,8 @@ from torch.fx.experimental import _config as shape_config
 from torch.utils._pytree import SUPPORTED_NODES, MappingKey, register_pytree_node
 from torch.utils._sympy.printers import PythonPrinter
 
+from strop._private import compatibility
+
 _shape_config: Any = shape_config
 
 
@@ -93,6 +95,7 @@ def children_of_spec(spec: Any) -> list[Any]:
     return list(spec.children() if hasattr(spec, "children") else spec.children_specs)
 
 
+@compatibility.or_give_up()
 def register_mapping(kind: type[dict[str, Any]]) -> None:
     """Lets torch take it apart, as it does a dict."""
     register_pytree_node(

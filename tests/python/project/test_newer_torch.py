@@ -44,6 +44,7 @@ def test_it_warns_and_falls_back_only_where_something_has_moved():
         "import:torch._dynamo.guards.install_guard": "it has no torch._dynamo.guards.install_guard",
         "attribute:torch._dynamo.convert_frame.catch_errors_wrapper": "catch_errors_wrapper",
         "attribute:torch._dynamo.trace_rules.check": "has no attribute 'check'",
+        "attribute:torch._C.DispatchKey": "DispatchKey",
         "blind": "a result was wrong after a change to an attribute",
     }
     found = outcomes("none", unneeded, *causes)

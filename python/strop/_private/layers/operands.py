@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch._dynamo import variables
-from torch._dynamo.variables.lists import SizeVariable
+from torch._dynamo.variables.lists import ListVariable, SizeVariable, TupleVariable
 from torch._dynamo.variables.tensor import SymNodeVariable
 
 from strop._private.layers.twins import require
 
 Variable = Any
-SEQUENCES: Any = (variables.TupleVariable, variables.ListVariable, SizeVariable)
+SEQUENCES: Any = (TupleVariable, ListVariable, SizeVariable)
 
 
 class _Size:

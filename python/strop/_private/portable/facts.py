@@ -16,13 +16,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from strop._private import compatibility
 from strop._private.tensors import dispatch_keys
 
 _ADDRESS = re.compile(r"0x[0-9a-f]+")
 _PLAIN = {bool, int, float, complex, str, bytes, type(None)}
 _CALLED = (FunctionType, property, staticmethod, classmethod)
-_Key: Any = torch._C.DispatchKey
-_OF_MODE = dispatch_keys(torch.empty(0)) - torch._C.DispatchKeySet(_Key.CPU)
+with compatibility.or_give_up():
+    _Key: Any = torch._C.DispatchKey
+    _OF_MODE = dispatch_keys(torch.empty(0)) - torch._C.DispatchKeySet(_Key.CPU)
 
 # Dynamo's kinds of guard, by what they ask. Those of the first set are told the answer.
 _TOLD = {
