@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import _meta_registrations
 from torch._dynamo import guards
-from torch._dynamo.source import AttrSource
+from torch._dynamo.source import AttrSource, TypeDictSource
 from torch._dynamo.variables import user_defined
 from torch._refs import linalg
 from torch._subclasses import fake_impls
@@ -32,6 +32,27 @@ def _guard_code_of_methods() -> None:
             member, place = member.__func__, AttrSource(source, "__func__")
         if type(member) is FunctionType:
             guards.install_guard(place.make_guard(guards.GuardBuilder.CLOSURE_MATCH))
+        return source
+
+    variable.get_source_by_walking_mro = guarded
+
+
+def _guard_against_overriding(variable: Any, is_class: bool) -> None:
+    """A capture would go on using an inherited member after the class itself had gained one."""
+    find, builder = variable.get_source_by_walking_mro, guards.GuardBuilder
+    lacks: Any = getattr(builder, "DICT_NOT_CONTAINS", None)
+
+    @functools.wraps(find)
+    def guarded(self: Any, *args: Any) -> Any:
+        source, name = find(self, *args), args[-1]
+        kind, place = (self.value, self.source) if is_class else (type(self.value), self.cls_source)
+        if name not in vars(kind):
+            check = (
+                functools.partial(lacks, key=name)
+                if lacks
+                else functools.partial(builder.DICT_CONTAINS, key=name, invert=True)
+            )
+            guards.install_guard(TypeDictSource(place).make_guard(check))
         return source
 
     variable.get_source_by_walking_mro = guarded
@@ -82,6 +103,10 @@ def _keep_fake_cuda_on_the_main_thread() -> None:
 
 if VERSION < (2, 16):
     _guard_code_of_methods()
+if VERSION < (2, 15):
+    _guard_against_overriding(user_defined.UserDefinedObjectVariable, is_class=False)
+if (2, 13) <= VERSION < (2, 15):
+    _guard_against_overriding(user_defined.UserDefinedClassVariable, is_class=True)
 if VERSION < (2, 13):
     _trace_norms_over_negative_dimensions()
     _trace_pooling_without_parity()

@@ -70,9 +70,12 @@ def test_calls_go_on_during_a_capture_and_nothing_else_changes(held):
     steps = [lambda: has_traced.wait(20), lambda: None, finish, lambda: None]
     assert_same(serve(model, steps), serve(plain, steps))
     report = strop.explain(model)
-    assert report.eager_reasons == {"it was being captured in the background": 3}
-    pieces = 1 if versions.is_from(2, 14) else 3  # Before, `random` breaks the graph.
-    assert (report.engine_calls, report.captures) == (1, pieces)
+    assert report.eager_reasons["it was being captured in the background"] == 3
+    # Torch 2.14 traces `random` in float32, so the engine refuses it. Before, it breaks the graph.
+    refused = int(versions.VERSION == (2, 14))
+    pieces = 1 if versions.is_from(2, 14) else 3
+    assert sum(report.eager_reasons.values()) == 3 + refused
+    assert (report.engine_calls, report.captures) == (1 - refused, pieces)
 
 
 @pytest.mark.parametrize(
