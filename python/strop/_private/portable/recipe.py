@@ -165,6 +165,7 @@ class Recipe:
         manager.strop_recipe = self
         convert_frame.input_codes.add(frame.f_code)
         convert_frame.output_codes.add(self.code)
+        convert_frame.orig_code_map[self.code] = frame.f_code
         number = convert_frame.get_compile_id(frame_state)
         return wrap_guarded_code(GuardedCode(self.code, manager, number))
 
