@@ -4,6 +4,7 @@ With cold caches, walking a module's dictionaries to each of them takes a twenti
 model's time. While nothing on the way has changed, the results can be handed in instead.
 """
 
+import dis
 from collections import Counter
 from collections.abc import Callable
 from types import CodeType
@@ -35,7 +36,8 @@ class _Rewriter:
         self._known: dict[str, Any] = {"self": module}
 
     def __call__(self, instructions: list[Any], options: dict[str, Any]) -> None:
-        names = [x.argval for x in instructions if "FAST" in x.opname and x.opname != "LOAD_FAST"]
+        reads = ("LOAD_FAST", "DELETE_FAST")
+        names = [x.argval for x in instructions if "FAST" in x.opname and x.opname not in reads]
         self._writes = Counter(names)
         if "self" in self._writes or "graph_out_0" not in self._writes or tuple in map(type, names):
             return
@@ -47,6 +49,8 @@ class _Rewriter:
             first, start = instructions[at], at
             rewritten.append(first)
             at += 1
+            if first.opname == "DELETE_FAST" and first.argval in self._known:
+                first.opname, first.opcode, first.arg = "NOP", dis.opmap["NOP"], None
             if first.opname != "LOAD_FAST" or first.argval not in self._known:
                 continue
             value, at = self._follow(self._known[first.argval], instructions, at)

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import _meta_registrations
 from torch._dynamo import guards
-from torch._dynamo.source import AttrSource, TypeDictSource
-from torch._dynamo.variables import user_defined
+from torch._dynamo.source import AttrSource, TypeDictSource, is_constant_source
+from torch._dynamo.variables import dicts, user_defined
 from torch._refs import linalg
 from torch._subclasses import fake_impls
 
@@ -35,6 +35,20 @@ def _guard_code_of_methods() -> None:
         return source
 
     variable.get_source_by_walking_mro = guarded
+
+
+def _guard_keys_of_constant_dicts() -> None:
+    """A capture that had asked whether a dict is empty would outlive the answer."""
+    variable: Any = dicts.ConstDictVariable
+    convert = variable.as_python_constant
+
+    @functools.wraps(convert)
+    def guarded(self: Any) -> Any:
+        if self.source and not is_constant_source(self.source):
+            self.install_dict_keys_match_guard()
+        return convert(self)
+
+    variable.as_python_constant = guarded
 
 
 def _guard_against_overriding(variable: Any, is_class: bool) -> None:
@@ -103,6 +117,7 @@ def _keep_fake_cuda_on_the_main_thread() -> None:
 
 if VERSION < (2, 16):
     _guard_code_of_methods()
+    _guard_keys_of_constant_dicts()
 if VERSION < (2, 15):
     _guard_against_overriding(user_defined.UserDefinedObjectVariable, is_class=False)
 if (2, 13) <= VERSION < (2, 15):
