@@ -10,13 +10,14 @@ from typing import Any
 import torch
 from torch import _meta_registrations
 from torch._dynamo import guards
-from torch._dynamo.source import AttrSource, TypeDictSource, is_constant_source
-from torch._dynamo.variables import dicts, user_defined
+from torch._dynamo.source import AttrSource, TypeDictSource
+from torch._dynamo.variables import user_defined
 from torch._refs import linalg
 from torch._subclasses import fake_impls
 
 from strop._private.compatibility import VERSION
 from strop._private.exporting import sizes_down_to_one
+from strop._private.missing_guards import guard_membership
 
 
 def _guard_code_of_methods() -> None:
@@ -37,36 +38,16 @@ def _guard_code_of_methods() -> None:
     variable.get_source_by_walking_mro = guarded
 
 
-def _guard_keys_of_constant_dicts() -> None:
-    """A capture that had asked whether a dict is empty would outlive the answer."""
-    variable: Any = dicts.ConstDictVariable
-    convert = variable.as_python_constant
-
-    @functools.wraps(convert)
-    def guarded(self: Any) -> Any:
-        if self.source and not is_constant_source(self.source):
-            self.install_dict_keys_match_guard()
-        return convert(self)
-
-    variable.as_python_constant = guarded
-
-
 def _guard_against_overriding(variable: Any, is_class: bool) -> None:
     """A capture would go on using an inherited member after the class itself had gained one."""
-    find, builder = variable.get_source_by_walking_mro, guards.GuardBuilder
-    lacks: Any = getattr(builder, "DICT_NOT_CONTAINS", None)
+    find = variable.get_source_by_walking_mro
 
     @functools.wraps(find)
     def guarded(self: Any, *args: Any) -> Any:
         source, name = find(self, *args), args[-1]
         kind, place = (self.value, self.source) if is_class else (type(self.value), self.cls_source)
         if name not in vars(kind):
-            check = (
-                functools.partial(lacks, key=name)
-                if lacks
-                else functools.partial(builder.DICT_CONTAINS, key=name, invert=True)
-            )
-            guards.install_guard(TypeDictSource(place).make_guard(check))
+            guard_membership(TypeDictSource(place), name, is_present=False)
         return source
 
     variable.get_source_by_walking_mro = guarded
@@ -117,7 +98,6 @@ def _keep_fake_cuda_on_the_main_thread() -> None:
 
 if VERSION < (2, 16):
     _guard_code_of_methods()
-    _guard_keys_of_constant_dicts()
 if VERSION < (2, 15):
     _guard_against_overriding(user_defined.UserDefinedObjectVariable, is_class=False)
 if (2, 13) <= VERSION < (2, 15):

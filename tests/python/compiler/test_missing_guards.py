@@ -1,0 +1,67 @@
+"""Changes that Dynamo's own guards miss, in one version of torch or another."""
+
+import collections
+import types
+
+import pytest
+import torch
+from torch import nn
+
+import strop
+
+OF_A_DICT = {
+    "if": lambda x: 1 if x else 2,
+    "not": lambda x: int(not x),
+    "bool": lambda x: int(bool(x)),
+    "view": lambda x: int(not x.values()),
+    "star": lambda x: len([*x]),
+    "text": lambda x: len(f"{x}"),
+    "copy": lambda x: len(x.copy()),
+    "union": lambda x: len(x | {}),
+}
+OF_AN_OBJECT = {
+    "hasattr": lambda x: int(hasattr(x, "a")),
+    "getattr": lambda x: getattr(x, "a", 2),
+    "vars": lambda x: int("a" in vars(x)),
+    "get": lambda x: x.__dict__.get("a", 2),
+}
+OBJECTS = {
+    "namespace": types.SimpleNamespace,
+    "layer": nn.Module,
+    "module": lambda: types.ModuleType("settings"),
+    "function": lambda: lambda: None,
+}
+
+
+class Asking(nn.Module):
+    def __init__(self, ask, held):
+        super().__init__()
+        self.ask, self.held = ask, held
+
+    def forward(self, x):
+        return x + self.ask(self.held)
+
+
+def check_follows(ask, held, table, has_at_first):
+    model, x = strop.compile(Asking(ask, held)), torch.ones(3)
+    for has in (has_at_first, not has_at_first):
+        table.update(a=7) if has else table.pop("a", None)
+        for _ in range(3):
+            assert torch.equal(model(x), model.forward(x))
+    assert strop.explain(model).engine_calls == 6
+
+
+@pytest.mark.parametrize("has_at_first", [False, True])
+@pytest.mark.parametrize("question", OF_A_DICT)
+@pytest.mark.parametrize("kind", [dict, collections.OrderedDict, collections.defaultdict])
+def test_a_dict_may_gain_or_lose_a_key(kind, question, has_at_first):
+    table = kind()
+    check_follows(OF_A_DICT[question], table, table, has_at_first)
+
+
+@pytest.mark.parametrize("has_at_first", [False, True])
+@pytest.mark.parametrize("question", OF_AN_OBJECT)
+@pytest.mark.parametrize("kind", OBJECTS)
+def test_an_object_may_gain_or_lose_an_attribute(kind, question, has_at_first):
+    held = OBJECTS[kind]()
+    check_follows(OF_AN_OBJECT[question], held, vars(held), has_at_first)
