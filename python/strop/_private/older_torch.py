@@ -1,5 +1,6 @@
 """Mends, for the whole process, faults of older versions of torch that would make Strop wrong."""
 
+import collections
 import functools
 import inspect
 import operator
@@ -11,7 +12,7 @@ import torch
 from torch import _meta_registrations
 from torch._dynamo import guards
 from torch._dynamo.source import AttrSource, TypeDictSource
-from torch._dynamo.variables import user_defined
+from torch._dynamo.variables import dicts, user_defined
 from torch._refs import linalg
 from torch._subclasses import fake_impls
 
@@ -51,6 +52,38 @@ def _guard_against_overriding(variable: Any, is_class: bool) -> None:
         return source
 
     variable.get_source_by_walking_mro = guarded
+
+
+def _guard_class_methods_of_classes() -> None:
+    """A capture would outlive a change to one that it called on the class."""
+    variable: Any = user_defined.UserDefinedClassVariable
+    get = variable.var_getattr
+
+    @functools.wraps(get)
+    def guarded(self: Any, tx: Any, name: str) -> Any:
+        member = inspect.getattr_static(self.value, name, None)
+        if self.source and type(member) is classmethod and type(member.__func__) is FunctionType:
+            place = AttrSource(AttrSource(self.source, name), "__func__")
+            guards.install_guard(place.make_guard(guards.GuardBuilder.CLOSURE_MATCH))
+        return get(self, tx, name)
+
+    variable.var_getattr = guarded
+
+
+def _keep_the_types_of_constant_dicts() -> None:
+    """Each would be taken for a plain one, as in its text."""
+    variable: Any = dicts.ConstDictVariable
+    convert = variable.as_python_constant
+
+    @functools.wraps(convert)
+    def typed(self: Any) -> Any:
+        items, kind = convert(self), self.python_type()
+        if kind is collections.defaultdict:
+            factory = getattr(self, "default_factory", None)
+            return kind(factory and factory.as_python_constant(), items)
+        return kind(items) if kind is collections.OrderedDict else items
+
+    variable.as_python_constant = typed
 
 
 def _trace_norms_over_negative_dimensions() -> None:
@@ -103,6 +136,8 @@ if VERSION < (2, 15):
 if (2, 13) <= VERSION < (2, 15):
     _guard_against_overriding(user_defined.UserDefinedClassVariable, is_class=True)
 if VERSION < (2, 13):
+    _guard_class_methods_of_classes()
+    _keep_the_types_of_constant_dicts()
     _trace_norms_over_negative_dimensions()
     _trace_pooling_without_parity()
 if VERSION < (2, 12):

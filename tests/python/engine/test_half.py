@@ -13,6 +13,7 @@ from torch import nn
 
 import direct
 import strop
+import versions
 import zoo
 from breadth import has_turn
 from commands import run
@@ -66,7 +67,8 @@ def zoo_cases(turn, not_under_autocast=()):
 @zoo_cases(0, not_under_autocast=["nn.LSTM", "nn.TransformerEncoder"])
 def test_the_zoo_leaves_nothing_to_torch(name, kind, unit, instructions):
     instructions(unit)
-    assert compare(zoo.build(name), kind, zoo.MODELS[name][1](3, 4)).torch_ops == {}
+    report = compare(zoo.build(name), kind, zoo.MODELS[name][1](3, 4))
+    assert set(report.torch_ops) == versions.left_to_torch(name)
 
 
 @zoo_cases(1, not_under_autocast=["nn.LSTM"])

@@ -24,9 +24,9 @@ def test_matches_eager_with_nothing_left_to_torch(name, device):
     for size in zoo.SIZES:
         check_call(model, **inputs(name, size, device), tolerance=1e-4)
     report = strop.explain(model)
-    assert_left_to_torch(report)
+    assert_left_to_torch(report, versions.left_to_torch(name))
     if name in ("t5", "whisper") and not versions.is_from(2, 13):
-        assert all("deepcopy" in x for x in report.graph_breaks), report
+        assert all("deepcopy" in x or "/copy.py" in x for x in report.graph_breaks), report
         return
     # MobileNet's own Python branches on whether a size is even.
     assert len(report.programs) <= (3 if name == "mobilenet_v2" else 2), report

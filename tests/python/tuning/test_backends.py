@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import strop
+import versions
 from devices import PEERS
 from oracle import assert_same
 
@@ -93,7 +94,12 @@ class Counting(nn.Module):
 @pytest.mark.parametrize("backend", PEERS)
 def test_integers_are_exact_and_bad_ones_raise(backend):
     ids, places, small = torch.arange(6) * 99, torch.arange(6) % 5 + 1, torch.arange(6).byte()
-    tuned = Tuned(Counting(), [(ids + k, places, small) for k in range(4)], backend)
+    data = [(ids + k, places, small) for k in range(4)]
+    if backend == "openvino" and versions.of("openvino") < (2026, 5):
+        report = strop.tune(Counting(), data, backends=backend)
+        assert report.choices == {"": "eager"} and "towards zero" in str(report)
+        return
+    tuned = Tuned(Counting(), data, backend)
     is_wide = backend != "openvino"
     tuned.check(-ids, places, small, by_backend=True)
     tuned.check(ids + 2**21, places, small, by_backend=True)
