@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import strop
+import versions
 
 OF_A_DICT = {
     "if": lambda x: 1 if x else 2,
@@ -42,13 +43,13 @@ class Asking(nn.Module):
         return x + self.ask(self.held)
 
 
-def check_follows(ask, held, table, has_at_first):
+def calls_that_follow(ask, held, table, has_at_first):
     model, x = strop.compile(Asking(ask, held)), torch.ones(3)
     for has in (has_at_first, not has_at_first):
         table.update(a=7) if has else table.pop("a", None)
         for _ in range(3):
             assert torch.equal(model(x), model.forward(x))
-    assert strop.explain(model).engine_calls == 6
+    return strop.explain(model).engine_calls
 
 
 @pytest.mark.parametrize("has_at_first", [False, True])
@@ -56,7 +57,9 @@ def check_follows(ask, held, table, has_at_first):
 @pytest.mark.parametrize("kind", [dict, collections.OrderedDict, collections.defaultdict])
 def test_a_dict_may_gain_or_lose_a_key(kind, question, has_at_first):
     table = kind()
-    check_follows(OF_A_DICT[question], table, table, has_at_first)
+    calls = calls_that_follow(OF_A_DICT[question], table, table, has_at_first)
+    is_traceable = versions.is_from(2, 13) or (kind, question) != (collections.defaultdict, "text")
+    assert calls == 6 or not is_traceable
 
 
 @pytest.mark.parametrize("has_at_first", [False, True])
@@ -64,4 +67,4 @@ def test_a_dict_may_gain_or_lose_a_key(kind, question, has_at_first):
 @pytest.mark.parametrize("kind", OBJECTS)
 def test_an_object_may_gain_or_lose_an_attribute(kind, question, has_at_first):
     held = OBJECTS[kind]()
-    check_follows(OF_AN_OBJECT[question], held, vars(held), has_at_first)
+    assert calls_that_follow(OF_AN_OBJECT[question], held, vars(held), has_at_first) == 6
