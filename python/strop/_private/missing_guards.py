@@ -10,7 +10,7 @@ from typing import Any
 
 from torch._dynamo import variables
 from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.source import AttrSource, is_constant_source
+from torch._dynamo.source import AttrSource, TypeDictSource, is_constant_source
 
 from strop._private import compatibility
 
@@ -98,16 +98,32 @@ def _guard_attributes_that_are_asked_for() -> None:
                     self.source.make_guard(functools.partial(GuardBuilder.HASATTR, attr=name))
                 )
 
-    if compatibility.VERSION < (2, 12):  # There, an object's `__dict__` is a dict like any other.
-        return
 
-    @_before(variables.dicts.DunderDictVariable, "install_dict_contains_guard")
-    def _(self: Any, _tx: Any, asked: Any) -> None:
-        key = asked[0] if type(asked) is list else asked.vt
-        if _has_place(self) and key.is_python_constant():
-            name = key.as_python_constant()
-            guard_membership(self.source, name, name in self.items.item_dict)
+def _guard_own_name(owner: Any, key: Any) -> None:
+    """Whether the name is in the `__dict__` that the object had before the call."""
+    is_function = isinstance(owner, variables.UserFunctionVariable)
+    value = owner.get_function() if is_function else getattr(owner, "value", None)
+    if _has_place(owner) and key.is_python_constant() and hasattr(value, "__dict__"):
+        name, is_class = key.as_python_constant(), isinstance(value, type)
+        table = TypeDictSource(owner.source) if is_class else AttrSource(owner.source, "__dict__")
+        guard_membership(table, name, name in vars(value))
+
+
+@compatibility.or_give_up()
+def _guard_names_that_are_sought_in_vars() -> None:
+    if compatibility.VERSION < (2, 12):
+
+        @_before(variables.GetAttrVariable, "call_method")
+        def _(self: Any, _tx: Any, name: str, args: Any = (), *_: Any) -> None:
+            if self.name == "__dict__" and name in ("get", "__contains__"):
+                _guard_own_name(self.obj, args[0])
+    else:
+
+        @_before(variables.dicts.DunderDictVariable, "install_dict_contains_guard")
+        def _(self: Any, _tx: Any, asked: Any) -> None:
+            _guard_own_name(self.items.item, asked[0] if type(asked) is list else asked.vt)
 
 
 _guard_keys_where_all_are_read()
 _guard_attributes_that_are_asked_for()
+_guard_names_that_are_sought_in_vars()

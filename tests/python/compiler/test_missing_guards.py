@@ -30,6 +30,7 @@ OBJECTS = {
     "namespace": types.SimpleNamespace,
     "layer": nn.Module,
     "module": lambda: types.ModuleType("settings"),
+    "class": lambda: type("Settings", (), {}),
     "function": lambda: lambda: None,
 }
 
@@ -43,10 +44,13 @@ class Asking(nn.Module):
         return x + self.ask(self.held)
 
 
-def calls_that_follow(ask, held, table, has_at_first):
+def calls_that_follow(ask, held, has_at_first):
     model, x = strop.compile(Asking(ask, held)), torch.ones(3)
     for has in (has_at_first, not has_at_first):
-        table.update(a=7) if has else table.pop("a", None)
+        if isinstance(held, dict):
+            held.update(a=7) if has else held.pop("a", None)
+        elif has != hasattr(held, "a"):
+            setattr(held, "a", 7) if has else delattr(held, "a")
         for _ in range(3):
             assert torch.equal(model(x), model.forward(x))
     return strop.explain(model).engine_calls
@@ -56,8 +60,7 @@ def calls_that_follow(ask, held, table, has_at_first):
 @pytest.mark.parametrize("question", OF_A_DICT)
 @pytest.mark.parametrize("kind", [dict, collections.OrderedDict, collections.defaultdict])
 def test_a_dict_may_gain_or_lose_a_key(kind, question, has_at_first):
-    table = kind()
-    calls = calls_that_follow(OF_A_DICT[question], table, table, has_at_first)
+    calls = calls_that_follow(OF_A_DICT[question], kind(), has_at_first)
     is_traceable = versions.is_from(2, 13) or (kind, question) != (collections.defaultdict, "text")
     assert calls == 6 or not is_traceable
 
@@ -66,5 +69,4 @@ def test_a_dict_may_gain_or_lose_a_key(kind, question, has_at_first):
 @pytest.mark.parametrize("question", OF_AN_OBJECT)
 @pytest.mark.parametrize("kind", OBJECTS)
 def test_an_object_may_gain_or_lose_an_attribute(kind, question, has_at_first):
-    held = OBJECTS[kind]()
-    assert calls_that_follow(OF_AN_OBJECT[question], held, vars(held), has_at_first) == 6
+    assert calls_that_follow(OF_AN_OBJECT[question], OBJECTS[kind](), has_at_first) == 6
