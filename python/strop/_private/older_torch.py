@@ -12,7 +12,7 @@ import torch
 from torch import _meta_registrations
 from torch._dynamo import guards
 from torch._dynamo.source import AttrSource, TypeDictSource
-from torch._dynamo.variables import dicts, user_defined
+from torch._dynamo.variables import ConstantVariable, dicts, user_defined
 from torch._refs import linalg
 from torch._subclasses import fake_impls
 
@@ -54,17 +54,20 @@ def _guard_against_overriding(variable: Any, is_class: bool) -> None:
     variable.get_source_by_walking_mro = guarded
 
 
-def _guard_class_methods_of_classes() -> None:
-    """A capture would outlive a change to one that it called on the class."""
+def _guard_members_of_classes() -> None:
+    """A capture would outlive a change to a constant or a class method that it got from a class."""
     variable: Any = user_defined.UserDefinedClassVariable
     get = variable.var_getattr
 
     @functools.wraps(get)
     def guarded(self: Any, tx: Any, name: str) -> Any:
-        member = inspect.getattr_static(self.value, name, None)
+        member = inspect.getattr_static(self.value, name, ...)
         if self.source and type(member) is classmethod and type(member.__func__) is FunctionType:
             place = AttrSource(AttrSource(self.source, name), "__func__")
             guards.install_guard(place.make_guard(guards.GuardBuilder.CLOSURE_MATCH))
+        elif self.source and member is not ... and ConstantVariable.is_literal(member):
+            place = AttrSource(self.source, name)
+            guards.install_guard(place.make_guard(guards.GuardBuilder.CONSTANT_MATCH))
         return get(self, tx, name)
 
     variable.var_getattr = guarded
@@ -136,7 +139,7 @@ if VERSION < (2, 15):
 if (2, 13) <= VERSION < (2, 15):
     _guard_against_overriding(user_defined.UserDefinedClassVariable, is_class=True)
 if VERSION < (2, 13):
-    _guard_class_methods_of_classes()
+    _guard_members_of_classes()
     _keep_the_types_of_constant_dicts()
     _trace_norms_over_negative_dimensions()
     _trace_pooling_without_parity()
