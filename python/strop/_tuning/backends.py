@@ -140,7 +140,7 @@ def _openvino_core() -> Any:
 
 def _floors_integers(node: fx.Node) -> bool:
     floors = "floor_divide" in str(node.target) or node.kwargs.get("rounding_mode") == "floor"
-    return floors and not node.meta["val"].is_floating_point()
+    return bool(floors) and not node.meta["val"].is_floating_point()
 
 
 class _OpenVino(Backend):
