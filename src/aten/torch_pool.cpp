@@ -11,8 +11,8 @@
 extern "C" {
 // NOLINTNEXTLINE(readability-identifier-naming)
 void GOMP_parallel(void (*body)(void*), void* data, unsigned threads, unsigned flags);
-int omp_get_thread_num();
-void omp_set_num_threads(int threads);
+int omp_get_thread_num() noexcept;
+void omp_set_num_threads(int threads) noexcept;
 int omp_pause_resource_all(int kind) noexcept;
 }
 
