@@ -138,11 +138,6 @@ def _openvino_core() -> Any:
     return leaked_by_children(openvino.Core())
 
 
-def _floors_integers(node: fx.Node) -> bool:
-    floors = "floor_divide" in str(node.target) or node.kwargs.get("rounding_mode") == "floor"
-    return bool(floors) and not node.meta["val"].is_floating_point()
-
-
 class _OpenVino(Backend):
     name = "openvino"
 
@@ -151,9 +146,6 @@ class _OpenVino(Backend):
         import openvino
 
         program = _exported(module, example, dynamic_shapes)
-        version = tuple(map(int, openvino.get_version().split(".")[:2]))
-        if version < (2026, 5) and any(map(_floors_integers, program.graph.nodes)):
-            raise NotImplementedError("before 2026.5 it rounds a division of integers towards zero")
         shapes = [
             [-1 if d in dims else n for d, n in enumerate(x.shape)]
             for x, dims in zip(example, dynamic_shapes[0], strict=True)

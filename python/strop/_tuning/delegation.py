@@ -129,7 +129,7 @@ class Delegate:
             return None
         try:
             assert capture.aten is not None
-            screen = Screen(capture.aten, is_32_bit=self.backend is PEERS["openvino"])
+            screen = Screen(capture.aten, is_openvino=self.backend is PEERS["openvino"])
             weights = {
                 i: x for i, x in enumerate(args) if capture.is_state[i] and isinstance(x, Tensor)
             }

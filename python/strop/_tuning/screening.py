@@ -1,7 +1,7 @@
 """Tells the calls that another runtime would answer otherwise than eager, for the engine to run.
 
 Those runtimes wrap an index round, or give zeros, where eager raises. Their activations lose NaN.
-One keeps integers in 32 bits, and does some of their arithmetic in float32.
+OpenVINO keeps integers in 32 bits, and does some of their arithmetic in float32.
 """
 
 import math
@@ -37,6 +37,19 @@ def _strays(ids: Tensor, size: int, may_count_back: bool) -> bool:
 
 def _has_zero(divisor: Any) -> bool:
     return not torch.as_tensor(divisor).all()
+
+
+def _has_negative(*operands: Any) -> bool:
+    return any((torch.as_tensor(x) < 0).any() for x in operands)
+
+
+def _is_truncated(node: fx.Node) -> bool:
+    """OpenVINO before 2026.5 rounds towards zero where it should round down."""
+    if _name(node) != "floor_divide" and node.kwargs.get("rounding_mode") != "floor":
+        return False
+    import openvino
+
+    return tuple(map(int, openvino.get_version().split(".")[:2])) < (2026, 5)
 
 
 def _wraps(result: Tensor, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
@@ -78,14 +91,14 @@ def _lookups(node: fx.Node) -> Iterator[tuple[Any, int, bool]]:
 class Screen:
     """Takes the arguments of a graph of ATen ops, and runs as much of it as its tests need."""
 
-    def __init__(self, aten: fx.GraphModule, is_32_bit: bool) -> None:
+    def __init__(self, aten: fx.GraphModule, is_openvino: bool) -> None:
         self._graph = fx.Graph()
         inputs = aten.graph.find_nodes(op="placeholder")
         self._copies = {x: self._graph.placeholder(x.name) for x in inputs}
         self._sizes = {_private.expression_of(x.meta["val"]): x for x in inputs if _is_symbol(x)}
         found = []
         for node in aten.graph.nodes:
-            tests = [*self._tests(node), *(self._narrow_tests(node) if is_32_bit else ())]
+            tests = [*self._tests(node), *(self._openvino_tests(node) if is_openvino else ())]
             for test, args in tests:
                 found.append(self._graph.call_function(test, fx.map_arg(args, self._copy)))
         self._graph.output(self._graph.call_function(any, (found,)))
@@ -118,13 +131,15 @@ class Screen:
         if _name(node) in _DIVISIONS and _holds_integers(node):
             yield _has_zero, (node.args[1],)
 
-    def _narrow_tests(self, node: fx.Node) -> Iterator[Test]:
+    def _openvino_tests(self, node: fx.Node) -> Iterator[Test]:
         example = node.meta.get("val")
         if isinstance(example, Tensor) and (example.dtype == torch.float64 or example.is_complex()):
             raise NotImplementedError(f"it would compute {example.dtype} in float32")
         if not _holds_integers(node) or _private.is_view(node) or _is_position(node):
             return
         yield _is_outside, (node, -_LARGEST_EXACT, _LARGEST_EXACT + 1)
+        if _is_truncated(node):
+            yield _has_negative, node.args[:2]
         if node.op == "call_function" and node.meta["val"].dtype != torch.int64:
             yield _wraps, (node, node.target, node.args, dict(node.kwargs))
 

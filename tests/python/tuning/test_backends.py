@@ -4,6 +4,7 @@ import copy
 import gc
 import math
 import signal
+from functools import partial
 
 import pytest
 import torch
@@ -95,13 +96,9 @@ class Counting(nn.Module):
 def test_integers_are_exact_and_bad_ones_raise(backend):
     ids, places, small = torch.arange(6) * 99, torch.arange(6) % 5 + 1, torch.arange(6).byte()
     data = [(ids + k, places, small) for k in range(4)]
-    if backend == "openvino" and versions.of("openvino") < (2026, 5):
-        report = strop.tune(Counting(), data, backends=backend)
-        assert report.choices == {"": "eager"} and "towards zero" in str(report)
-        return
     tuned = Tuned(Counting(), data, backend)
     is_wide = backend != "openvino"
-    tuned.check(-ids, places, small, by_backend=True)
+    tuned.check(-ids, places, small, by_backend=is_wide or versions.of("openvino") >= (2026, 5))
     tuned.check(ids + 2**21, places, small, by_backend=True)
     for start in (2**22, 2**32, -(2**50)):
         tuned.check(ids + start, places, small, by_backend=is_wide)
@@ -109,6 +106,19 @@ def test_integers_are_exact_and_bad_ones_raise(backend):
     for wrong in (places + 1, places - 1, -places):
         tuned.check_error(ids, wrong, small)
     tuned.check(ids, places, small, by_backend=True)
+
+
+@pytest.mark.parametrize("divide", [torch.floor_divide, partial(torch.div, rounding_mode="floor")])
+def test_openvino_rounds_down_with_either_sign(divide):
+    class Dividing(nn.Linear):
+        def forward(self, x, a, b):
+            return super().forward(x), divide(a, b), divide(a, 4)
+
+    x, a, b = torch.randn(2, 4), torch.arange(6) * 5, torch.arange(6) + 2
+    tuned = Tuned(Dividing(4, 4), [(x, a + k, b) for k in range(4)], "openvino")
+    for operands in ((-a, b), (a, -b)):
+        tuned.check(x, *operands, by_backend=versions.of("openvino") >= (2026, 5))
+    tuned.check(x, a, b, by_backend=True)
 
 
 def test_openvino_is_refused_float64():
