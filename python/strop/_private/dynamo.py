@@ -224,6 +224,11 @@ def was_captured(outcome: Any) -> bool:
     return outcome.guarded_code is not None
 
 
+def was_reset(outcome: Any) -> bool:
+    """Whether `torch.compiler.reset` has been called since this capture was made."""
+    return outcome.guarded_code.code not in convert_frame.output_codes
+
+
 def for_this_call(outcome: Any) -> Any:
     """The same verdict, which Dynamo will not remember."""
     return replace(outcome, apply_to_code=False)

@@ -95,6 +95,17 @@ def test_a_change_during_a_capture_is_followed(held, change):
     check_call(model, x)
 
 
+def test_a_reset_ends_a_capture_that_no_call_has_used():
+    model, x = strop.compile(nn.Linear(4, 4).eval(), background=True), torch.ones(2, 4)
+    for _ in range(2):
+        torch.compiler.reset()
+        model(x)
+        background.wait_until_idle()
+    report = strop.explain(model)
+    assert (report.engine_calls, report.captures) == (0, 2)
+    check_call(model, x)
+
+
 def test_graph_breaks_modes_and_bad_inputs():
     def function(x, y):
         return (x @ y).sin() if x.sum() > 0 else x @ y

@@ -37,7 +37,7 @@ class Handler(Tracer):
         return self._histories.setdefault(id(code), History())
 
     def captures_of(self, code: CodeType) -> list[Any]:
-        return [*super().captures_of(code), *map(_private.code_of, self._history(code).ready)]
+        return [*super().captures_of(code), *map(_private.code_of, self._history(code).usable())]
 
     def has_brief_captures(self, code: CodeType) -> bool:
         return self._history(code).has_brief
@@ -64,7 +64,7 @@ class Handler(Tracer):
         if history.skip is not None:
             skip, history.skip = history.skip, None
             return skip
-        for outcome in list(history.ready):
+        for outcome in history.usable():
             if _private.is_for(_private.code_of(outcome), frame):
                 history.ready = [x for x in history.ready if x is not outcome]
                 return outcome
@@ -135,7 +135,7 @@ class Handler(Tracer):
             history.failures.append(_failure(error))
             return
         if outcome is not None and _private.was_captured(outcome):
-            history.ready = [*history.ready, outcome]
+            history.ready = [*history.usable(), outcome]
         else:
             history.skip = outcome
 

@@ -83,6 +83,9 @@ class History:
     has_brief: bool = False  # Some capture has no whole graph.
     skip: Any = None  # Dynamo's verdict on a function that it cannot capture.
 
+    def usable(self) -> list[Any]:
+        return [outcome for outcome in self.ready if not _private.was_reset(outcome)]
+
 
 @dataclass
 class Call:
