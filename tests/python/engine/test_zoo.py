@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 import torch
 
@@ -26,7 +28,8 @@ def test_matches_eager_with_nothing_left_to_torch(name, device):
     report = strop.explain(model)
     assert_left_to_torch(report, versions.left_to_torch(name))
     if name in ("t5", "whisper") and not versions.is_from(2, 13):
-        assert all("deepcopy" in x or "/copy.py" in x for x in report.graph_breaks), report
+        causes = ("deepcopy", "/copy.py") if sys.version_info < (3, 11) else ("deepcopy",)
+        assert all(any(cause in x for cause in causes) for x in report.graph_breaks), report
         return
     # MobileNet's own Python branches on whether a size is even.
     assert len(report.programs) <= (3 if name == "mobilenet_v2" else 2), report
