@@ -6,7 +6,7 @@ from strop._private import compatibility
 
 compatibility.import_package(__path__)
 
-from strop._private import forks, older_torch
+from strop._private import forks, missing_guards, older_torch
 from strop._private.aot import *
 from strop._private.calls import *
 from strop._private.devices import *

@@ -5,72 +5,16 @@ import functools
 import inspect
 import operator
 import threading
-from types import FunctionType
 from typing import Any
 
 import torch
 from torch import _meta_registrations
-from torch._dynamo import guards
-from torch._dynamo.source import AttrSource, TypeDictSource
-from torch._dynamo.variables import ConstantVariable, dicts, user_defined
+from torch._dynamo.variables import dicts
 from torch._refs import linalg
 from torch._subclasses import fake_impls
 
 from strop._private.compatibility import VERSION
 from strop._private.exporting import sizes_down_to_one
-from strop._private.missing_guards import guard_membership
-
-
-def _guard_code_of_methods() -> None:
-    """A capture would outlive a change to a class's `forward`, or to another of its methods."""
-    variable: Any = user_defined.UserDefinedObjectVariable
-    find = variable.get_source_by_walking_mro
-
-    @functools.wraps(find)
-    def guarded(self: Any, *args: Any) -> Any:
-        source = find(self, *args)
-        member, place = inspect.getattr_static(type(self.value), args[-1]), source
-        if type(member) is classmethod:
-            member, place = member.__func__, AttrSource(source, "__func__")
-        if type(member) is FunctionType:
-            guards.install_guard(place.make_guard(guards.GuardBuilder.CLOSURE_MATCH))
-        return source
-
-    variable.get_source_by_walking_mro = guarded
-
-
-def _guard_against_overriding(variable: Any, is_class: bool) -> None:
-    """A capture would go on using an inherited member after the class itself had gained one."""
-    find = variable.get_source_by_walking_mro
-
-    @functools.wraps(find)
-    def guarded(self: Any, *args: Any) -> Any:
-        source, name = find(self, *args), args[-1]
-        kind, place = (self.value, self.source) if is_class else (type(self.value), self.cls_source)
-        if name not in vars(kind):
-            guard_membership(TypeDictSource(place), name, is_present=False)
-        return source
-
-    variable.get_source_by_walking_mro = guarded
-
-
-def _guard_members_of_classes() -> None:
-    """A capture would outlive a change to a constant or a class method that it got from a class."""
-    variable: Any = user_defined.UserDefinedClassVariable
-    get = variable.var_getattr
-
-    @functools.wraps(get)
-    def guarded(self: Any, tx: Any, name: str) -> Any:
-        member = inspect.getattr_static(self.value, name, ...)
-        if self.source and type(member) is classmethod and type(member.__func__) is FunctionType:
-            place = AttrSource(AttrSource(self.source, name), "__func__")
-            guards.install_guard(place.make_guard(guards.GuardBuilder.CLOSURE_MATCH))
-        elif self.source and member is not ... and ConstantVariable.is_literal(member):
-            place = AttrSource(self.source, name)
-            guards.install_guard(place.make_guard(guards.GuardBuilder.CONSTANT_MATCH))
-        return get(self, tx, name)
-
-    variable.var_getattr = guarded
 
 
 def _keep_the_types_of_constant_dicts() -> None:
@@ -132,14 +76,7 @@ def _keep_fake_cuda_on_the_main_thread() -> None:
     )
 
 
-if VERSION < (2, 16):
-    _guard_code_of_methods()
-if VERSION < (2, 15):
-    _guard_against_overriding(user_defined.UserDefinedObjectVariable, is_class=False)
-if (2, 13) <= VERSION < (2, 15):
-    _guard_against_overriding(user_defined.UserDefinedClassVariable, is_class=True)
 if VERSION < (2, 13):
-    _guard_members_of_classes()
     _keep_the_types_of_constant_dicts()
     _trace_norms_over_negative_dimensions()
     _trace_pooling_without_parity()

@@ -1,6 +1,7 @@
 """Changes that Dynamo's own guards miss, in one version of torch or another."""
 
 import collections
+import os
 import types
 
 import pytest
@@ -9,6 +10,14 @@ from torch import nn
 
 import strop
 import versions
+
+
+def looked_up(x):
+    try:
+        return x["a"]
+    except KeyError:
+        return 2
+
 
 OF_A_DICT = {
     "if": lambda x: 1 if x else 2,
@@ -19,6 +28,10 @@ OF_A_DICT = {
     "text": lambda x: len(f"{x}"),
     "copy": lambda x: len(x.copy()),
     "union": lambda x: len(x | {}),
+    "set": lambda x: len(set(x)),
+    "frozenset": lambda x: len(frozenset(x)),
+    "set-method": lambda x: len({1}.union(x)),
+    "fromkeys": lambda x: len(dict.fromkeys(x)),
 }
 OF_AN_OBJECT = {
     "hasattr": lambda x: int(hasattr(x, "a")),
@@ -70,3 +83,24 @@ def test_a_dict_may_gain_or_lose_a_key(kind, question, has_at_first):
 @pytest.mark.parametrize("kind", OBJECTS)
 def test_an_object_may_gain_or_lose_an_attribute(kind, question, has_at_first):
     assert calls_that_follow(OF_AN_OBJECT[question], OBJECTS[kind](), has_at_first) == 6
+
+
+@pytest.mark.parametrize("has_at_first", [False, True])
+@pytest.mark.parametrize("kind", [dict, collections.OrderedDict])
+def test_a_key_error_may_come_or_go(kind, has_at_first):
+    assert calls_that_follow(looked_up, kind(), has_at_first) == 6
+
+
+@pytest.mark.parametrize("has_at_first", [False, True])
+@pytest.mark.parametrize("ask", [lambda x: len(vars(x)), lambda x: len(repr(x))])
+def test_attributes_may_be_counted(ask, has_at_first):
+    assert calls_that_follow(ask, types.SimpleNamespace(), has_at_first) == 6
+
+
+@pytest.mark.parametrize("get", [os.getenv, lambda *args: os.environ.get(*args)])
+def test_the_environment_may_change(get, monkeypatch):
+    model, x = strop.compile(Asking(lambda _: int(get("SHIFT", "0")), None)), torch.ones(3)
+    for shift in (0, 1, 2, 0):
+        monkeypatch.setenv("SHIFT", str(shift)) if shift else monkeypatch.delenv("SHIFT", False)
+        assert torch.equal(model(x), x + shift)
+    assert strop.explain(model).engine_calls == 4

@@ -10,6 +10,7 @@ from torch._dynamo.variables.lists import ListVariable, SizeVariable, TupleVaria
 from torch._dynamo.variables.tensor import SymNodeVariable
 
 from strop._private.layers.twins import require
+from strop._private.missing_guards import is_lazy
 
 Variable = Any
 SEQUENCES: Any = (TupleVariable, ListVariable, SizeVariable)
@@ -45,11 +46,6 @@ def node_of(variable: Variable) -> fx.Node:
 
 def is_tensor(node: fx.Node) -> bool:
     return isinstance(node.meta.get("example_value"), Tensor)
-
-
-def is_lazy(variable: Variable) -> bool:
-    """`isinstance` would make it real, and so add guards."""
-    return issubclass(type(variable), variables.LazyVariableTracker) and not variable.is_realized()
 
 
 def items_of(variable: Variable) -> list[Variable]:

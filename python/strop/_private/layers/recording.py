@@ -13,8 +13,9 @@ from torch._dynamo import variables
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 from torch._dynamo.variables.base import MutationType
 
-from strop._private.layers.operands import Variable, is_lazy, items_of
+from strop._private.layers.operands import Variable, items_of
 from strop._private.layers.twins import UnlikeError
+from strop._private.missing_guards import is_lazy
 
 _COMPARISONS = {
     "<": operator.lt,

@@ -5,7 +5,6 @@ import functools
 import hashlib
 import importlib
 import inspect
-import os
 import re
 import sys
 from collections.abc import Mapping
@@ -81,10 +80,6 @@ def digest_of_code(code: CodeType) -> str:
     counts = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_flags
     table = getattr(code, "co_exceptiontable", b"")
     return digest_of(code.co_code, table, names, counts, describe(code.co_consts))
-
-
-def digest_of_environment() -> str:
-    return digest_of(sorted(os.environ.items()))
 
 
 @functools.cache

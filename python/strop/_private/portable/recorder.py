@@ -13,7 +13,7 @@ from torch._dynamo.variables import functions
 from torch._dynamo.variables.torch import TorchInGraphFunctionVariable
 
 from strop._private import compatibility
-from strop._private.layers.operands import is_lazy
+from strop._private.missing_guards import is_lazy
 from strop._private.portable import facts
 from strop._private.portable.facts import UnportableError
 from strop._private.portable.recipe import Check, Question, Recipe, Values, answers_to, thread_state
@@ -142,8 +142,6 @@ class Recorder:
         self.traced = list({id(x): x for x in output.traced_code}.values())
         self.classes = set(values.classes)
         self.guarded = [values[x.source] for x in checks if x.guard in facts.OF_IDENTITY]
-        if any(x.co_name == "getenv" for x in self.traced):  # Python's own globals get no guards.
-            self._ask((facts.digest_of_environment, (), {}))
         names = frozenset(
             x
             for each in self.traced
